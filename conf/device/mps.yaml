@@ -1,0 +1,3 @@
+defaults:
+  - metal
+  - _self_

@@ -1,0 +1,5 @@
+defaults:
+  - /schema/device@_here_
+  - _self_
+
+type: tpu

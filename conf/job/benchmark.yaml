@@ -1,0 +1,3 @@
+defaults:
+  - /schema/benchmark@_here_
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/buffer@_here_
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/cache@_here_
+  - _self_

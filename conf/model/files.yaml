@@ -1,0 +1,3 @@
+defaults:
+  - /schema/files@_here_
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/hub@_here_
+  - _self_

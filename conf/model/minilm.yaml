@@ -1,0 +1,5 @@
+defaults:
+  - hub
+  - _self_
+
+repo: sentence-transformers/all-MiniLM-L6-v2

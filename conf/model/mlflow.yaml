@@ -1,0 +1,3 @@
+defaults:
+  - /schema/mlflow@_here_
+  - _self_

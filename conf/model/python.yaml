@@ -1,0 +1,3 @@
+defaults:
+  - /schema/python@_here_
+  - _self_

@@ -1,0 +1,5 @@
+defaults:
+  - hub
+  - _self_
+
+repo: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,5 @@
+defaults:
+  - python
+  - _self_
+
+factory: pipeline.models.tiny.encoder.TinyEncoder

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/tracking@_here_
+  - _self_

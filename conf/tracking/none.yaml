@@ -1,0 +1,5 @@
+defaults:
+  - mlflow
+  - _self_
+
+enabled: false

@@ -1,0 +1,166 @@
+"""Model + device + engine → Graph. The build stage and the Python API both come through here."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pipeline.build.build import Build
+from pipeline.build.export import export_to_onnx
+from pipeline.build.graph import Graph
+from pipeline.build.inputs import complete_specs
+from pipeline.build.settings import BuildSettings
+from pipeline.cache.store import cached_fact, key_of
+from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device
+from pipeline.devices.cpu import usable_cores
+from pipeline.devices.device import Device
+from pipeline.engines.base import Engine, Target
+from pipeline.engines.registry import engines_for
+from pipeline.errors import ConversionError, PipelineError, RequestError, UnavailableError, UnsupportedError
+from pipeline.models.model import TORCH_FORMATS, Format, Model
+from pipeline.models.reader import PathLike, read_model
+from pipeline.sources.local import CacheSource, store_buffer
+
+log = logging.getLogger(__name__)
+
+
+class GraphBuilder:
+    """Each `with_` and `use_` method returns the builder; a `build_` method ends the chain."""
+
+    def __init__(self, engine: Engine | str | list[Engine] | None = None) -> None:
+        self._engines = engines_for(engine)
+        self._device = DeviceRequest()
+        self._providers: list[Any] = []
+        self._config: Any = {}
+        self._settings = BuildSettings()
+
+    def with_config(self, config: Any) -> Self:
+        self._settings, self._config = BuildSettings.from_config(config), config
+        return self
+
+    def with_providers(self, providers: Sequence[Any]) -> Self:
+        """ONNX Runtime's execution providers, best first. The first one decides the device."""
+        self._providers = list(providers)
+        return self
+
+    def use_device(self, device: Device | DeviceRequest | str) -> Self:
+        if isinstance(device, str):
+            device = DeviceRequest(device) if device in ("auto", "gpu") else Device.parse(device)
+        self._device = DeviceRequest(device.type, device.index) if isinstance(device, Device) else device
+        return self
+
+    def use_cpu(self) -> Self:
+        return self.use_device(Device.cpu())
+
+    def use_gpu(self, index: int = 0) -> Self:
+        """The best GPU, never the CPU."""
+        return self.use_device(DeviceRequest("gpu", index))
+
+    def use_tpu(self, index: int = 0) -> Self:
+        return self.use_device(Device.tpu(index))
+
+    def build_from_files(self, paths: PathLike | Sequence[PathLike]) -> Graph:
+        return self._open(read_model(paths, self._settings.trust))
+
+    def build_from_buffer(self, buffers: bytes | Sequence[bytes]) -> Graph:
+        listed = [buffers] if isinstance(buffers, bytes | bytearray | memoryview) else list(buffers)
+        if len(listed) != 1 or not isinstance(listed[0], bytes | bytearray | memoryview):
+            raise RequestError(
+                "Give one bytes object that holds the whole model. External weights are found by file name, "
+                "so such a model needs build_from_files."
+            )
+        return self._open(read_model(store_buffer(bytes(listed[0])), self._settings.trust, source="buffer"))
+
+    def build_from_cache(self, name: str | None = None) -> Graph:
+        if not (name := name or self._settings.model_name):
+            raise RequestError("Name the cached model: pass it to build_from_cache, or set model_name in the config.")
+        return self._open(CacheSource(name=name, trust=self._settings.trust).load())
+
+    def check(self) -> None:
+        """Refuse now what no model could make valid, before anything is downloaded."""
+        engines = self._configured_engines()
+        if len(engines) == 1:
+            engines[0].require_installed()
+            engines[0].check_options()
+        if engines[0].providers:
+            self._choose_device(engines[0])
+        elif self._device.type != "auto":
+            choose_device(self._device, engines)
+
+    def build(self, model: Model) -> Build:
+        """Convert and verify as needed. The result can be pickled, and opened in another process."""
+        engines = self._configured_engines()
+        passed_over: list[PipelineError] = []
+        for engine in engines:
+            try:
+                reason = "requested" if len(engines) == 1 else _auto_reason(passed_over)
+                return self._build_on(engine, model, reason)
+            except (UnsupportedError, UnavailableError, ConversionError) as refusal:
+                if len(engines) == 1:
+                    raise
+                if isinstance(refusal, ConversionError):
+                    log.warning("engine=auto passes over %s. %s", engine.name, refusal)
+                passed_over.append(refusal)
+        gravest = next(
+            kind
+            for kind in (ConversionError, UnavailableError, UnsupportedError)
+            if any(isinstance(refusal, kind) for refusal in passed_over)
+        )
+        raise gravest("\n  ".join(["No engine can run this.", *dict.fromkeys(map(str, passed_over))]))
+
+    def _open(self, model: Model) -> Graph:
+        return self.build(model).open(metadata=self._config)
+
+    def _configured_engines(self) -> list[Engine]:
+        engines = [copy.copy(engine) for engine in self._engines]
+        for engine in engines:
+            engine.options = {**engine.options, **self._settings.options}
+            engine.providers = self._providers or engine.providers
+        return engines
+
+    def _choose_device(self, engine: Engine) -> DeviceChoice:
+        implied = engine.provider_device()
+        if implied is None:
+            return choose_device(self._device, [engine])
+        if self._device != DeviceRequest() and implied not in self._device.candidates():
+            raise RequestError(f"The first provider runs on {implied}, but the device is {self._device}. Drop one.")
+        return choose_device(DeviceRequest(implied.type, implied.index), [engine])
+
+    def _build_on(self, engine: Engine, model: Model, reason: str) -> Build:
+        settings = self._settings
+        if not takes(engine, model.format):
+            able = [other.name for other in engines_for(None) if takes(other, model.format)]
+            raise UnsupportedError(
+                f"{engine.name} cannot run {model.name}, whose format is {model.format}. "
+                f"Use engine={' or '.join(able)}."
+            )
+        if settings.precision not in ("auto", model.precision):
+            raise UnsupportedError(
+                f"{engine.name} cannot run the {model.precision} model {model.name} at {settings.precision}. "
+                "Use precision=auto."
+            )
+        device = self._choose_device(engine)
+        engine.check_options()
+        threads = usable_cores() if settings.threads == "auto" else int(settings.threads)
+        target = Target(device.device, model.precision, threads)
+        if model.format in engine.formats:
+            return Build(model, complete_specs(model, settings.hints), engine, reason, target, device)
+        exported = export_to_onnx(model, settings.hints)
+        exported.parity.enforce(settings.limits, f"The ONNX export of {model.name}")
+        inputs = exported.model.inputs
+        return Build(exported.model, inputs, engine, reason, target, device, exported.cache_hit, exported.parity)
+
+
+def takes(engine: Engine, model_format: Format) -> bool:
+    return model_format in engine.formats or (model_format in TORCH_FORMATS and Format.ONNX in engine.formats)
+
+
+def prove_it_opens(build: Build) -> None:
+    """Open the graph once, so that a model the engine rejects fails in the build stage."""
+    engine = build.engine
+    key = key_of("opens", build.model.sha256, engine.name, engine.version(), engine.options, build.target.device)
+    cached_fact(key, lambda: build.open().close())
+
+
+def _auto_reason(passed_over: list[PipelineError]) -> str:
+    return " ".join(["The first engine that takes this model and device.", *map(str, passed_over)])

@@ -1,0 +1,53 @@
+"""A torch model as ONNX: exported once, verified against its source, and cached."""
+
+import logging
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from pipeline.build.inputs import InputHints
+from pipeline.build.parity import Parity
+from pipeline.cache.store import cached_folder, key_of
+from pipeline.files import read_json, write_json
+from pipeline.models.model import Format, Model
+from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.reader import torch_identity
+
+log = logging.getLogger(__name__)
+
+# Raise this when a change of ours alters the exported file.
+EXPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: Model
+    parity: Parity
+    cache_hit: bool
+
+
+def export_to_onnx(source: Model, hints: InputHints) -> Converted:
+    def fill(folder: Path) -> None:
+        log.info("exporting %s to ONNX (once; the result is cached)", source.name)
+        from pipeline.build.torch_export import export_and_verify
+
+        write_json(folder / "parity.json", export_and_verify(source, hints, folder / "model.onnx").to_record())
+
+    tools = [version(package) for package in ("onnx", "onnxscript")]
+    key = key_of("export", EXPORT_VERSION, torch_identity(source), tools, hints.shapes, hints.dtypes)
+    folder, cache_hit = cached_folder("builds", key, fill)
+    return Converted(
+        derived_model(source, folder / "model.onnx", key), Parity(**read_json(folder / "parity.json")), cache_hit
+    )
+
+
+def derived_model(source: Model, path: Path, key: str) -> Model:
+    """The ONNX file at `path`, keeping the limits that only its source knows."""
+    known = {spec.name: spec for spec in source.inputs}
+    inputs = tuple(
+        replace(
+            spec, value_limit=known[spec.name].value_limit or spec.value_limit, max_length=known[spec.name].max_length
+        )
+        for spec in describe_onnx(path).inputs
+    )
+    return replace(source, format=Format.ONNX, path=path, files=(path,), sha256=key, inputs=inputs, factory=None)

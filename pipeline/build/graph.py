@@ -1,0 +1,105 @@
+"""A model that is ready to run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pipeline.build.inputs import InputHints, batch_size_of, synthetic_inputs
+from pipeline.devices.device import Device
+from pipeline.engines.base import Session, Target
+from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
+from pipeline.models.model import BATCH, Arrays, TensorSpec
+
+
+class Graph:
+    def __init__(
+        self, session: Session, inputs: Sequence[TensorSpec], target: Target, engine: str, metadata: Any = None
+    ) -> None:
+        self._session: Session | None = session
+        self._outputs = tuple(session.outputs)
+        self.inputs = tuple(session.inputs or inputs)
+        self.device: Device = target.device
+        self.precision = target.precision
+        self.threads = session.threads or target.threads
+        self.placement = dict(session.placement)
+        self.engine = engine
+        self.metadata = metadata
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """A torch module declares no outputs, so they are read off a run. Sizes are those of that run."""
+        if not self._outputs:
+            hints = InputHints(sequence_length=8)
+            self.run(synthetic_inputs(self.inputs, hints, batch_size_of(self.inputs, hints, None), seed=0))
+        return self._outputs
+
+    def run(self, feeds: Mapping[str, ArrayLike]) -> Arrays:
+        call = self.bind(feeds)
+        try:
+            outputs = call()
+        except PipelineError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
+            raise RunError(f"{self.engine} failed on {shapes}: {type(error).__name__}: {brief(error)}.") from error
+        if not self._outputs:
+            self._outputs = tuple(_observed_spec(name, value) for name, value in outputs.items())
+        return outputs
+
+    def bind(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
+        """Check `feeds` once, and return the engine's bare call on them, for timing."""
+        if self._session is None:
+            raise RequestError("This graph is closed. Build it again.")
+        if not isinstance(feeds, Mapping):
+            raise RequestError(f"Give the inputs by name, as in {{'{self.inputs[0].name}': array}}.")
+        names = [spec.name for spec in self.inputs]
+        for name in feeds:
+            if name not in names:
+                raise RequestError(f"The model has no input '{name}'. {suggest(name, names)}")
+        if missing := [str(spec) for spec in self.inputs if spec.name not in feeds]:
+            raise RequestError(f"Inputs are missing: {'; '.join(missing)}.")
+        return partial(self._session.run, {spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs})
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def conform(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
+    """`value` with the input's type, in contiguous memory. A cast may round a float, but never alters an integer."""
+    array = np.asarray(value)
+    if spec.shape is not None and (
+        array.ndim != len(spec.shape)
+        or any(isinstance(axis, int) and axis != size for axis, size in zip(spec.shape, array.shape, strict=True))
+    ):
+        raise RequestError(f"Got shape {list(array.shape)}, but the model takes {spec}.")
+    # A module that names no shape names no type either: integers may well be indices.
+    if spec.shape is None and array.dtype.kind in "iub":
+        return np.asarray(array, order="C")
+    dtype = np.dtype(spec.dtype or array.dtype)
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    if (array.dtype.kind in "OUS") != (dtype.kind == "O"):
+        raise RequestError(f"Got {array.dtype.name} values, but the model takes {spec}.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype, order="C")
+    if dtype.kind in "iubf":
+        lost = np.isinf(cast) & np.isfinite(array) if dtype.kind == "f" else cast != array
+        if lost.any():
+            raise RequestError(f"The value {array[lost].flat[0]} does not fit the model's input {spec}.")
+    return cast
+
+
+def _observed_spec(name: str, value: Any) -> TensorSpec:
+    array = np.asarray(value)
+    return TensorSpec(name, array.dtype.name, (BATCH, *array.shape[1:]) if array.ndim else ())

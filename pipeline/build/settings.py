@@ -1,0 +1,50 @@
+"""The keys that `GraphBuilder.with_config` understands."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Self
+
+from pipeline.build.inputs import InputHints
+from pipeline.config.rules import check_fields, rule
+from pipeline.config.schema import PRECISIONS, THREAD_RULE, ParityConfig
+from pipeline.errors import RequestError, nearest, suggest
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    threads: int | str = field(default="auto", metadata=THREAD_RULE)
+    precision: str = field(default="auto", metadata=rule(choices=PRECISIONS))
+    options: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    parity: Mapping[str, float] = field(default_factory=dict)
+    trust: bool = False
+    model_name: str | None = None
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """Other keys are the caller's own metadata, unless they look like a slip for one of ours."""
+        if is_dataclass(config) and not isinstance(config, type):
+            config = asdict(config)
+        if not isinstance(config, Mapping):
+            raise RequestError(f"with_config takes a mapping or a dataclass, not a {type(config).__name__}.")
+        known = [setting.name for setting in fields(cls)]
+        for key in config:
+            if key not in known and (match := nearest(str(key), known, cutoff=0.85)):
+                raise RequestError(f"Unknown setting '{key}'. Did you mean '{match}'?")
+        given = {key: value for key, value in config.items() if key in known and value is not None}
+        check_fields(cls, given)
+        limits = [limit.name for limit in fields(ParityConfig)]
+        for key in given.get("parity", {}):
+            if key not in limits:
+                raise RequestError(f"Unknown setting 'parity.{key}'. {suggest(key, limits)}")
+        check_fields(ParityConfig, given.get("parity", {}), "parity.")
+        return cls(**given)
+
+    @property
+    def hints(self) -> InputHints:
+        return InputHints(self.shapes, self.dtypes)
+
+    @property
+    def limits(self) -> ParityConfig:
+        return ParityConfig(**self.parity)

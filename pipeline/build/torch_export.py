@@ -1,0 +1,119 @@
+"""The export itself, and its check on shapes that the exporter never saw."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from pipeline.build.graph import Graph
+from pipeline.build.inputs import InputHints, batch_size_of, complete_specs, sequence_limit, synthetic_inputs
+from pipeline.build.parity import Parity, compare
+from pipeline.devices.cpu import usable_cores
+from pipeline.devices.device import Device
+from pipeline.engines.base import Target
+from pipeline.engines.onnxruntime import OnnxRuntimeEngine
+from pipeline.engines.torch_session import to_arrays, to_tensors
+from pipeline.errors import ConversionError, PipelineError, RequestError, brief
+from pipeline.models.model import Arrays, Format, Model, TensorSpec
+from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.torch_module import TorchModule, load_module
+
+# (batch, sequence). An example size of 0 or 1 would freeze its axis, and equal sizes would tie two axes.
+EXAMPLE = (3, 11)
+CHECKS = ((1, 7), (4, 29), (2, 150))
+OPSET = 20
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, source: TorchModule) -> None:
+        super().__init__()
+        self.source, self.module = source, source.module
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        names = (spec.name for spec in self.source.inputs)
+        return tuple(self.source(dict(zip(names, tensors, strict=True))).values())
+
+
+def export_and_verify(model: Model, hints: InputHints, path: Path) -> Parity:
+    source = load_module(model)
+    specs = complete_specs(model, hints)
+    cases = _cases(source, specs, hints)
+    if len(cases) <= 1:
+        # The source itself takes one shape only.
+        feeds = [synthetic_inputs(specs, hints, batch_size_of(specs, hints, None), seed) for seed in (0, 1)]
+        specs = tuple(replace(spec, shape=feeds[0][spec.name].shape) for spec in specs)
+        try:
+            cases = [(inputs, _run(source, inputs)) for inputs in feeds]
+        except Exception as error:
+            shapes = "; ".join(map(str, specs))
+            raise RequestError(
+                f"{model.name} fails on {shapes}: {brief(error)}. Check data.shapes and data.dtypes."
+            ) from error
+    (example, example_outputs), *checks = cases
+    if not example_outputs:
+        raise RequestError(f"{model.name} returns no tensor. Return a tensor, or a tuple or dict of them.")
+    try:
+        _export(source, specs, example, list(example_outputs), path)
+        exported = replace(model, format=Format.ONNX, path=path)
+        target = Target(Device.cpu(), model.precision, usable_cores())
+        with Graph(
+            OnnxRuntimeEngine().open(exported, target), describe_onnx(path).inputs, target, "onnxruntime"
+        ) as graph:
+            actual = [graph.run({spec.name: inputs[spec.name] for spec in graph.inputs}) for inputs, _ in checks]
+    except Exception as error:
+        cause = error if isinstance(error, PipelineError) else error.__cause__ or error
+        raise ConversionError(
+            f"{model.name} cannot be exported to ONNX: {brief(cause)}. Use engine=torch, which needs no export."
+        ) from error
+    return compare([outputs for _, outputs in checks], actual, samples="synthetic")
+
+
+def _cases(source: TorchModule, specs: Sequence[TensorSpec], hints: InputHints) -> list[tuple[Arrays, Arrays]]:
+    """Inputs and the source's outputs, example first, for each of our shapes that the source takes."""
+    fixed = next((spec.fixed_batch for spec in specs if spec.shape), None)
+    cases = []
+    for seed, (batch, sequence) in enumerate((EXAMPLE, *CHECKS)):
+        sized = replace(
+            hints,
+            sequence_length=min(sequence, sequence_limit(specs) or sequence),
+            shapes={name: shape for name, shape in hints.shapes.items() if not _is_tokens(specs, name)},
+        )
+        inputs = synthetic_inputs(specs, sized, fixed or batch, seed, padded=True)
+        try:
+            cases.append((inputs, _run(source, inputs)))
+        except Exception:
+            continue
+    return cases
+
+
+def _is_tokens(specs: Sequence[TensorSpec], name: str) -> bool:
+    return any(spec.name == name and spec.shape == ("batch", "sequence") for spec in specs)
+
+
+def _run(source: TorchModule, inputs: Arrays) -> Arrays:
+    with torch.no_grad():
+        return to_arrays(source(to_tensors(inputs)))
+
+
+def _export(source: TorchModule, specs: Sequence[TensorSpec], example: Arrays, outputs: list[str], path: Path) -> None:
+    tensors = tuple(to_tensors(example).values())
+    axes = {
+        spec.name: {position: axis for position, axis in enumerate(spec.shape or ()) if isinstance(axis, str)}
+        for spec in specs
+    }
+    names: dict[str, Any] = {"input_names": list(axes), "output_names": outputs, "opset_version": OPSET}
+    if isinstance(source.module, torch.jit.ScriptModule):
+        # Only the older exporter reads TorchScript.
+        torch.onnx.export(source.module, tensors, path, dynamo=False, dynamic_axes=axes, **names)
+        return
+    if source.program is not None:
+        program = torch.onnx.export(source.program, verbose=False, **names)
+    else:
+        if hasattr(source.module, "set_attn_implementation"):
+            # Fused attention exports with NaN guards and extra copies, and runs slower than the plain form.
+            source.module.set_attn_implementation("eager")  # type: ignore[operator]
+        shapes = (tuple(axes.values()),) if any(axes.values()) else None
+        program = torch.onnx.export(_Positional(source).eval(), tensors, dynamic_shapes=shapes, verbose=False, **names)
+    assert program is not None
+    program.save(path, external_data=True)

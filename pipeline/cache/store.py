@@ -1,0 +1,105 @@
+"""The on-disk cache: entries named by a key of everything that affects them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from pipeline.errors import RequestError
+from pipeline.files import read_json, user_path, write_json
+
+T = TypeVar("T")
+
+# Everything here can be made again. Named models cannot, and live elsewhere.
+DERIVED = ("builds", "buffers", "downloads", "facts")
+
+
+def cache_folder(section: str = "") -> Path:
+    root = user_path(os.environ.get("PIPELINE_CACHE") or user_cache_path("inference-pipeline"))
+    try:
+        (root / section).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RequestError(
+            f"Cannot create the cache in {root}: {error.strerror}. Set PIPELINE_CACHE to a writable folder."
+        ) from error
+    return root / section
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def cached_folder(section: str, key: str, fill: Callable[[Path], None]) -> tuple[Path, bool]:
+    """Return the entry, and whether it was there already.
+
+    One process fills a draft and renames it; others wait for it. A killed process leaves only the draft.
+    """
+    entry = cache_folder(section) / key[:32]
+    if _is_whole(entry):
+        return entry, True
+    with _lock(entry):
+        if _is_whole(entry):
+            return entry, True
+        draft = entry.with_suffix(".draft")
+        for leftover in (draft, entry):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir()
+        try:
+            fill(draft)
+            sizes = {str(f.relative_to(draft)): f.stat().st_size for f in draft.rglob("*") if f.is_file()}
+            write_json(draft / ".sizes.json", sizes)
+            draft.rename(entry)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return entry, False
+
+
+def cached_fact(key: str, compute: Callable[[], T]) -> T:
+    """Remember a small JSON value that is slow to work out."""
+    path = cache_folder("facts") / f"{key[:32]}.json"
+    try:
+        return cast(T, read_json(path))
+    except RequestError:
+        write_json(path, compute())
+        return cast(T, read_json(path))
+
+
+def size_of(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def prune() -> int:
+    """Delete what can be made again, except entries being filled now. Returns the bytes freed."""
+    freed = 0
+    for section in DERIVED:
+        for entry in cache_folder(section).iterdir():
+            if entry.suffix == ".json":
+                freed += size_of(entry)
+                entry.unlink()
+            elif entry.is_dir():
+                try:
+                    with _lock(entry).acquire(blocking=False):
+                        freed += size_of(entry)
+                        shutil.rmtree(entry)
+                except Timeout:
+                    continue
+    return freed
+
+
+def _lock(entry: Path) -> FileLock:
+    return FileLock(entry.with_suffix(".lock"))
+
+
+def _is_whole(entry: Path) -> bool:
+    """Disk cleaners and power cuts remove or shorten single files; such an entry is made again."""
+    try:
+        sizes = read_json(entry / ".sizes.json")
+        return all((entry / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, RequestError):
+        return False

@@ -1,0 +1,48 @@
+"""`pipeline cache`."""
+
+import argparse
+
+from pipeline.cache import named
+from pipeline.cache.store import DERIVED, cache_folder, prune, size_of
+from pipeline.cli.terminal import figure, print_table
+from pipeline.files import user_path
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("pipeline cache", description="Named models, and cached builds.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("add", help="copy a model into the cache under a name")
+    add.add_argument("name")
+    add.add_argument("path", nargs="+", help="a model file or folder")
+    add.add_argument("--replace", action="store_true", help="replace another model of this name")
+    commands.add_parser("list", help="show the named models and the space in use")
+    commands.add_parser("remove", help="delete a named model").add_argument("name")
+    commands.add_parser("prune", help="delete builds and downloads, which can be made again")
+    given = parser.parse_args(arguments)
+
+    if given.command == "add":
+        model = named.add(given.name, [user_path(path) for path in given.path], given.replace)
+        print(f"Stored {model.name}. Run it with: pipeline model=cache model.name={model.name}")
+    elif given.command == "remove":
+        named.remove(given.name)
+        print(f"Removed {given.name}.")
+    elif given.command == "prune":
+        print(f"Freed {_megabytes(prune())} MB. Named models were kept.")
+    else:
+        _list()
+    return 0
+
+
+def _list() -> None:
+    models = map(named.get, named.names())
+    rows = [[m.name, m.model_format, _megabytes(size_of(m.folder)), m.sha256[:12], m.added] for m in models]
+    if rows:
+        print_table(["name", "format", "MB", "sha256", "added"], rows, numeric=["MB"])
+    else:
+        print("No named models. Store one with `pipeline cache add NAME PATH`.")
+    derived = sum(size_of(cache_folder(section)) for section in DERIVED)
+    print(f"\n{cache_folder()} also holds {_megabytes(derived)} MB that `pipeline cache prune` frees.")
+
+
+def _megabytes(size: int) -> str:
+    return figure(size / 2**20)

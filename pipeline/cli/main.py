@@ -1,0 +1,58 @@
+"""The `pipeline` command. It imports only what the chosen subcommand needs."""
+
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.errors import PipelineError
+
+SUBCOMMANDS = {
+    "devices": "pipeline.cli.devices:main",
+    "cache": "pipeline.cli.cache:main",
+    "sync": "pipeline.cli.tracking:sync_main",
+    "ui": "pipeline.cli.tracking:ui_main",
+}
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(arguments)
+    except PipelineError as error:
+        _report(error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Keep Python's last flush from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments and arguments[0] in SUBCOMMANDS:
+        return int(pkgutil.resolve_name(SUBCOMMANDS[arguments[0]])(arguments[1:]))
+    if {"-h", "--help"} & set(arguments) or arguments == ["help"]:
+        print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8"), end="")
+        return 0
+    log = logging.getLogger("pipeline")
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
+
+    from pipeline.cli.run import main as run_main
+
+    return run_main(arguments)
+
+
+def _report(error: PipelineError) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    if record := error.record:
+        for warning in record.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+        stage = record.error.stage if record.error else "run"
+        print(f"The {stage} stage failed. Its log: {record.folder / 'run.log'}", file=sys.stderr)

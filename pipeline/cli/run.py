@@ -1,0 +1,51 @@
+"""`pipeline [OVERRIDES]` and Hydra's own flags."""
+
+import argparse
+from importlib.metadata import version
+
+from hydra._internal.utils import get_args_parser
+
+from pipeline.cli.summary import print_summary
+from pipeline.errors import RequestError
+from pipeline.runs.launch import Launch
+
+
+def main(arguments: list[str]) -> int:
+    if "--version" in arguments:
+        print(f"inference-pipeline {version('inference-pipeline')}")
+        return 0
+    parser = _parser()
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.experimental_rerun:
+        raise RequestError("--experimental-rerun is not supported. Repeat the overrides in the run's result.json.")
+    config_dir, config_name = flags.config_dir or flags.config_path, flags.config_name or "config"
+    # Completion queries hold half-typed overrides, which are Hydra's to read.
+    overrides = [] if flags.shell_completion else flags.overrides
+    with Launch(overrides, config_dir, config_name, sweeping=flags.multirun) as launch:
+        if flags.cfg or flags.info or flags.shell_completion or flags.hydra_help:
+            _show(launch, flags, parser)
+            return 0
+        records = launch.sweep() if launch.wants_sweep() else [launch.run()]
+    print_summary(records)
+    statuses = {record.status for record in records}
+    return 2 if statuses <= {"skipped"} else 0 if statuses <= {"finished", "skipped"} else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = get_args_parser()
+    parser.prog, parser.usage = "pipeline", "pipeline [-m] [--config-dir DIR] [key=value ...]   (see --help)"
+    return parser
+
+
+def _show(launch: Launch, flags: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """These print a config that may still lack its required values."""
+    launch.loader.check_values = False
+    hydra, name, overrides = launch.hydra, launch.config_name, list(launch.overrides)
+    if flags.cfg:
+        hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.info:
+        hydra.show_info(flags.info, name, overrides)
+    elif flags.shell_completion:
+        hydra.shell_completion(name, flags.overrides)
+    else:
+        hydra.hydra_help(name, parser, flags)

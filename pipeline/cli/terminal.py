@@ -1,0 +1,34 @@
+"""Tables on the terminal. Cells are plain text, whatever a user named things."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# A file or a pipe has no edge to wrap at.
+UNLIMITED_WIDTH = 10_000
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(Text(header), justify="right" if header in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH, highlight=False).print(table)
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, and never an exponent for a large value."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def short_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

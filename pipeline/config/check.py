@@ -1,0 +1,82 @@
+"""Check a composed config beyond its types, and hand it over as plain data."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue
+
+from pipeline.config.explain import unknown_key
+from pipeline.config.rules import check_fields
+from pipeline.config.schema import GROUP_SCHEMAS, RunConfig
+from pipeline.config.targets import stage_order
+from pipeline.errors import RequestError, nearest, suggest
+from pipeline.tracking.store import Destination
+
+
+def checked(config: DictConfig, engine_names: Collection[str] | None = None) -> dict[str, Any]:
+    plain = {str(key): _resolved(config, str(key)) for key in config if key != "hydra"}
+    for group in GROUP_SCHEMAS:
+        if not isinstance(plain.get(group), dict):
+            raise RequestError(
+                f"`{group}` is a config group, not a value. On the command line write {group}=NAME; in YAML put "
+                f"`- override /{group}: NAME` in the defaults list."
+            )
+    own = [field.name for field in fields(RunConfig)]
+    for key in plain:
+        # A top-level key added with `+` is the user's own, unless it looks like a slip.
+        if key not in own and nearest(key, own, cutoff=0.8):
+            raise unknown_key(key, own)
+    check_fields(RunConfig, plain)
+    for key in own:
+        schema = OmegaConf.get_type(config, key) if isinstance(plain.get(key), dict) else None
+        if schema and is_dataclass(schema):
+            _check_section(schema, plain[key], key)
+        elif key in GROUP_SCHEMAS:
+            plain[key] = _without_schema(key, plain[key])
+    for name, options in plain["engine_options"].items():
+        if engine_names is not None and name not in engine_names:
+            raise RequestError(f"engine_options names the unknown engine '{name}'. {suggest(name, engine_names)}")
+        if not isinstance(options, dict):
+            raise RequestError(f"engine_options.{name} is a mapping. Write engine_options.{name}.OPTION=VALUE.")
+    stage_order(plain["stages"])
+    Destination.from_config(plain)
+    return plain
+
+
+def _resolved(config: DictConfig, key: str) -> Any:
+    try:
+        value = config[key]
+        return (
+            OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
+        )
+    except MissingMandatoryValue as error:
+        raise RequestError(f"{error.full_key} is required here. Add {error.full_key}=...") from error
+
+
+def _check_section(schema: type, values: Mapping[str, Any], section: str) -> None:
+    known = [field.name for field in fields(schema)]
+    # A plug-in may borrow a bundled schema and add keys for its own class.
+    if str(values.get("_target_", "pipeline.")).startswith("pipeline."):
+        for key in values:
+            if key not in known:
+                raise unknown_key(f"{section}.{key}", [f"{section}.{name}" for name in known])
+    check_fields(schema, values, f"{section}.")
+
+
+def _without_schema(group: str, values: dict[str, Any]) -> dict[str, Any]:
+    """A user's group file that names no schema still gets the defaults and checks of the one it means."""
+    schemas = GROUP_SCHEMAS[group].values()
+    meant = [schema for schema in schemas if getattr(schema, "_target_", None) == values.get("_target_")]
+    if not meant:
+        if "_target_" not in values:
+            raise RequestError(
+                f"The {group} config names no class. Set its _target_, or start the file from a bundled one: "
+                f"`defaults: [{'auto' if len(schemas) == 1 else next(iter(GROUP_SCHEMAS[group]))}, _self_]`."
+            )
+        return values
+    typed = OmegaConf.create({group: OmegaConf.merge(OmegaConf.structured(meant[0]), values)})
+    complete: dict[str, Any] = _resolved(typed, group)
+    _check_section(meant[0], complete, group)
+    return complete

@@ -1,0 +1,155 @@
+"""Hydra's config loader, with our search path, checks and error messages."""
+
+import copy
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config.check import checked
+from pipeline.config.explain import explain
+from pipeline.config.schema import GROUP_SCHEMAS, DeviceConfig, RunConfig
+from pipeline.config.secrets import Vault, replace_secrets
+from pipeline.errors import RequestError, brief
+from pipeline.files import user_path
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel, beside it in a checkout.
+BUNDLED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+INDEXED_DEVICE = re.compile(r"\b(cpu|cuda|metal|mps|vulkan|tpu|gpu):([0-9]+)\b")
+
+
+class UserConfigSource(FileConfigSource):
+    """Hydra's own reader misses a `# @package` line behind a byte-order mark, and names no file in its errors."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "user"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            config, header = OmegaConf.load(io.StringIO(text)), self._get_header_dict(text)
+        except UnicodeDecodeError as error:
+            raise RequestError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            tabs = " Indent with spaces, not tabs." if "\t" in text else ""
+            raise RequestError(f"{file}{line} is not valid YAML: {error.problem}.{tabs}") from error
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError) as error:
+            raise RequestError(f"Cannot read {file}: {brief(error)}.") from error
+        if not isinstance(config, DictConfig):
+            raise RequestError(f"{file} holds a list. A config is a mapping of keys to values.")
+        return ConfigResult(self.provider, f"user://{self.path}", config, header)
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, config_dir: Path | None, vault: Vault, sweep_name: str) -> None:
+        self._config_dir, self._vault, self._sweep_name = config_dir, vault, sweep_name
+        self.check_values = True
+        search_path = create_config_search_path(f"file://{BUNDLED}")
+        if config_dir:
+            if not config_dir.is_dir():
+                raise RequestError(f"--config-dir {config_dir} is not a folder. Check the path.")
+            SourcesRegistry.instance().register(UserConfigSource)
+            # Hydra would search it last, and so ignore a file that has a bundled one's name.
+            search_path.prepend("command-line", f"user://{config_dir}", SearchPathQuery(provider="main"))
+        _register_schemas()
+        super().__init__(search_path)
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> DictConfig:
+        _register_indexed_devices(overrides)
+        self._check_primary(config_name)
+        try:
+            config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+            if OmegaConf.get_type(config) is not RunConfig:
+                raise RequestError(
+                    f"{config_name}.yaml does not build on the bundled config. Start it with "
+                    "`defaults: [config, _self_]`."
+                )
+            if not self.check_values:
+                return config
+            self._place_outputs(config)
+            if run_mode is RunMode.MULTIRUN:
+                _register_indexed_devices([f"device={OmegaConf.select(config, 'hydra.sweeper.params.device')}"])
+                self._hide_secrets(config)
+            else:
+                with _as_current(config):
+                    checked(config, self.get_group_options("engine"))
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise explain(error) from error
+        return config
+
+    def _check_primary(self, config_name: str | None) -> None:
+        if self._config_dir is None or config_name not in ("config", "config.yaml"):
+            return
+        for own in self._config_dir.glob("config.y*ml"):
+            if own.suffix != ".yaml" or b"schema/run" not in own.read_bytes():
+                raise RequestError(
+                    f"{own} has the name of the bundled {BUNDLED / 'config.yaml'}, so it cannot build on it. "
+                    "Rename it to mine.yaml, start it with `defaults: [config, _self_]`, and add --config-name mine."
+                )
+
+    def _place_outputs(self, config: DictConfig) -> None:
+        hydra = config.hydra
+        if hydra.job.chdir:
+            raise RequestError("hydra.job.chdir would change what your relative paths mean. Leave it off.")
+        hydra.run.dir = str(user_path(hydra.run.dir))
+        hydra.sweep.dir = str(user_path(hydra.sweep.dir) / self._sweep_name)
+
+    def _hide_secrets(self, config: DictConfig) -> None:
+        """The sweeper saves this config as multirun.yaml. Each job's own is composed afresh."""
+        with flag_override(config, "struct", False):
+            for key, value in dict(OmegaConf.to_container(config)).items():  # type: ignore[arg-type]
+                if key != "hydra" and (hidden := replace_secrets(value, self._vault.reference, str(key))) != value:
+                    OmegaConf.update(config, str(key), hidden)
+
+
+@contextmanager
+def _as_current(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` resolve before the job has started."""
+    holder = HydraConfig.instance()
+    before, trial = holder.cfg, copy.deepcopy(config)
+    trial.hydra.job.num = trial.hydra.job.id = 0
+    trial.hydra.runtime.output_dir = trial.hydra.run.dir
+    holder.set_config(trial)
+    try:
+        yield
+    finally:
+        holder.cfg = before
+
+
+def _register_schemas() -> None:
+    store = ConfigStore.instance()
+    if "schema" not in store.repo or "run.yaml" not in store.repo["schema"]:
+        store.store("run", RunConfig, group="schema")
+        for schemas in GROUP_SCHEMAS.values():
+            for name, schema in schemas.items():
+                store.store(name, schema, group="schema")
+
+
+def _register_indexed_devices(overrides: Sequence[str]) -> None:
+    """Make `cuda:1` an option of the device group, so that it sweeps like any other."""
+    for override in overrides:
+        if override.startswith("device="):
+            for match in INDEXED_DEVICE.finditer(override):
+                ConfigStore.instance().store(match[0], DeviceConfig(match[1], int(match[2])), group="device")

@@ -1,0 +1,83 @@
+"""Turn overrides as people type them into overrides that Hydra takes."""
+
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
+from hydra.errors import HydraException
+
+from pipeline.cli.main import SUBCOMMANDS
+from pipeline.config.secrets import Vault, replace_secrets
+from pipeline.errors import RequestError, nearest
+
+ASSIGNMENT = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w.@/$-]+)=(?P<value>.*)", re.DOTALL)
+# Mappings whose keys are the user's to choose, so that adding one needs no `+`.
+OPEN_MAPPING = re.compile(
+    r"(engine\.options|engine_options|model\.kwargs|data\.(shapes|dtypes|inputs)|tracking\.tags)(\..+)?|stages\..+"
+)
+
+
+def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
+    if text.startswith("~") and "=" not in text:
+        return text
+    match = ASSIGNMENT.fullmatch(text)
+    if not match:
+        shown = vault.secrets.mask_text(text)
+        if command := nearest(text, SUBCOMMANDS, cutoff=0.7):
+            raise RequestError(f"Unknown command '{shown}'. Did you mean `pipeline {command}`?")
+        raise RequestError(
+            f"'{shown}' is not of the form key=value. If it is part of a value with spaces, "
+            "quote the whole argument: 'model.path=my models/net.onnx'."
+        )
+    prefix, key, value = match["prefix"], match["key"], match["value"]
+    if OPEN_MAPPING.fullmatch(key) and prefix != "~":
+        prefix = "++"
+    elif key == "experiment" and prefix == "+":
+        prefix = ""
+    parsed = _parse(f"{key}={value}")
+    if parsed is None:
+        value = _quote_leniently(value, sweeping)
+        parsed = _parse(f"{key}={value}")
+    if parsed is None:
+        raise RequestError(f"Cannot read the override for '{key}'. Write it as key=value.")
+    return f"{prefix}{key}={_without_secrets(parsed, vault) or value}"
+
+
+def to_override_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{to_override_value(child)}" for key, child in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(to_override_value, value)) + "]"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else str(value)
+
+
+def _parse(text: str) -> Override | None:
+    try:
+        return OverridesParser.create().parse_override(text)
+    except HydraException:
+        return None
+
+
+def _quote_leniently(value: str, sweeping: bool) -> str:
+    """Hydra's grammar has no room for `=`, brackets or non-ASCII letters in a bare value. Paths do."""
+    if value.startswith("[") and value.endswith("]"):
+        return "[" + _quote_leniently(value[1:-1], sweeping=True) + "]"
+    return (
+        ",".join(to_override_value(part.strip()) for part in value.split(",")) if sweeping else to_override_value(value)
+    )
+
+
+def _without_secrets(override: Override, vault: Vault) -> str | None:
+    """The override's value with references in place of secrets; None if it holds none."""
+    choices: list[Any]
+    if override.value_type in (ValueType.SIMPLE_CHOICE_SWEEP, ValueType.CHOICE_SWEEP):
+        choices = [Override._convert_value(choice) for choice in override.value().list]  # type: ignore[union-attr]
+    elif override.is_sweep_override():
+        return None
+    else:
+        choices = [override.value()]
+    hidden = replace_secrets(choices, vault.reference, override.key_or_group)
+    return ",".join(map(to_override_value, hidden)) if hidden != choices else None

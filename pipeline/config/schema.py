@@ -1,0 +1,154 @@
+"""Every config key, with its type, default and limits. The pieces derive from these classes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.config.rules import rule
+
+# OmegaConf's marker for a value that the user must give.
+REQUIRED: Any = "???"
+
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8", "int4")
+THREAD_RULE = rule(["auto"], least=1, most=1024, whole=True)
+SEED_RULE = rule(least=0, most=2**32 - 1)
+
+
+@dataclass
+class DeviceConfig:
+    type: str = field(default="auto", metadata=rule(["auto", "cpu", "cuda", "metal", "mps", "vulkan", "tpu", "gpu"]))
+    index: int = field(default=0, metadata=rule(least=0, whole=True))
+    allow_software: bool = False
+
+
+@dataclass
+class EngineConfig:
+    _target_: str = REQUIRED
+    options: dict[str, Any] = field(default_factory=dict)
+    providers: list[Any] = field(default_factory=list)
+    strict: bool = False
+
+
+@dataclass
+class SourceConfig:
+    _target_: str = REQUIRED
+    trust: bool = False
+
+
+@dataclass
+class HubConfig(SourceConfig):
+    _target_: str = "pipeline.sources.hub.HubSource"
+    repo: str = REQUIRED
+    revision: str | None = None
+    file: str | None = None
+    token: str | None = None
+    refresh: bool = False
+
+
+@dataclass
+class FilesConfig(SourceConfig):
+    _target_: str = "pipeline.sources.local.FilesSource"
+    path: Any = REQUIRED
+
+
+@dataclass
+class BufferConfig(SourceConfig):
+    _target_: str = "pipeline.sources.local.BufferSource"
+    #: Filled in with the cached copy of standard input.
+    path: str | None = None
+
+
+@dataclass
+class CacheConfig(SourceConfig):
+    _target_: str = "pipeline.sources.local.CacheSource"
+    name: str = REQUIRED
+
+
+@dataclass
+class MlflowConfig(SourceConfig):
+    _target_: str = "pipeline.sources.mlflow.MlflowSource"
+    uri: str = REQUIRED
+    tracking_uri: str | None = "${tracking.uri}"
+    output_dir: str = "${output_dir}"
+
+
+@dataclass
+class PythonConfig(SourceConfig):
+    _target_: str = "pipeline.sources.python.PythonSource"
+    factory: str = REQUIRED
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    weights: str | None = None
+    #: For the weights that the factory draws at random.
+    seed: int = field(default=0, metadata=SEED_RULE)
+
+
+@dataclass
+class BenchmarkConfig:
+    _target_: str = "pipeline.jobs.benchmark.Benchmark"
+    duration_s: float = field(default=2.0, metadata=rule(least=0))
+    repeats: int = field(default=5, metadata=rule(least=1, most=1000, whole=True))
+    warmup: int = field(default=10, metadata=rule(least=0, whole=True))
+    min_calls: int = field(default=5, metadata=rule(least=1, whole=True))
+    max_calls: int = field(default=200_000, metadata=rule(least=1, whole=True))
+    scenario: str = field(default="loop", metadata=rule(["loop"]))
+
+
+@dataclass
+class DataConfig:
+    sequence_length: int | None = field(default=None, metadata=rule(least=1, whole=True))
+    shapes: dict[str, Any] = field(default_factory=dict)
+    dtypes: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class ParityConfig:
+    max_error: float = field(default=1e-3, metadata=rule(least=0))
+    min_cosine: float = field(default=0.99, metadata=rule(least=-1, most=1))
+    min_agreement: float = field(default=0.95, metadata=rule(least=0, most=1))
+
+
+@dataclass
+class TrackingConfig:
+    enabled: bool = True
+    uri: str | None = None
+    experiment: str = "inference-pipeline"
+    run_name: str | None = None
+    tags: dict[str, Any] = field(default_factory=dict)
+    timeout_s: float = field(default=5.0, metadata=rule(least=0.1, most=3600))
+
+
+@dataclass
+class RunConfig:
+    device: Any = REQUIRED
+    engine: Any = REQUIRED
+    model: Any = REQUIRED
+    job: Any = REQUIRED
+    tracking: Any = REQUIRED
+    data: DataConfig = field(default_factory=DataConfig)
+    precision: str = field(default="auto", metadata=rule(PRECISIONS))
+    batch_size: int | str = field(default="auto", metadata=rule(["auto"], least=1, most=2**20, whole=True))
+    threads: int | str = field(default="auto", metadata=THREAD_RULE)
+    streams: int | str = field(default="auto", metadata=THREAD_RULE)
+    engine_options: dict[str, Any] = field(default_factory=dict)
+    parity: ParityConfig = field(default_factory=ParityConfig)
+    seed: int = field(default=0, metadata=SEED_RULE)
+    timeout_s: float | None = field(default=None, metadata=rule(least=0.001, most=1_000_000))
+    objective: str = "latency_p50_ms"
+    output_dir: str = "outputs"
+    stages: dict[str, Any] = field(default_factory=dict)
+
+
+# By group, then by the option that uses it. A YAML file takes one with `/schema/NAME@_here_`.
+GROUP_SCHEMAS: dict[str, dict[str, type]] = {
+    "device": {"device": DeviceConfig},
+    "engine": {"engine": EngineConfig},
+    "model": {
+        "hub": HubConfig,
+        "files": FilesConfig,
+        "buffer": BufferConfig,
+        "cache": CacheConfig,
+        "mlflow": MlflowConfig,
+        "python": PythonConfig,
+    },
+    "job": {"benchmark": BenchmarkConfig},
+    "tracking": {"tracking": TrackingConfig},
+}

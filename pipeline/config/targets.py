@@ -1,0 +1,67 @@
+"""From a config's `_target_` to an object."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.errors import RequestError, brief, suggest
+
+HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_")
+
+
+def instantiate(settings: Mapping[str, Any], where: str) -> Any:
+    target, arguments = _resolve(settings, where)
+    return target(**arguments)
+
+
+def instantiate_stage(settings: Mapping[str, Any], where: str) -> Callable[..., Any]:
+    """A class is constructed with the settings; a function gets them after the context."""
+    target, arguments = _resolve(settings, where)
+    stage = target(**arguments) if inspect.isclass(target) else functools.partial(target, **arguments)
+    if not callable(stage):
+        raise RequestError(f"{where} is not callable. Give {settings['_target_']} a __call__(self, context).")
+    return stage
+
+
+def stage_order(stages: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """In the config's order, except that `before: NAME` moves a stage up and null removes it."""
+    entries = {name: {"_target_": s} if isinstance(s, str) else s for name, s in stages.items() if s is not None}
+    order = list(entries)
+    for name, entry in entries.items():
+        if not isinstance(entry, Mapping) or "_target_" not in entry:
+            raise RequestError(f"stages.{name} names no callable. Set stages.{name}._target_ to module.function.")
+        if (before := entry.get("before")) is not None:
+            order.remove(name)
+            if before not in order:
+                raise RequestError(f"stages.{name}.before names no other stage. {suggest(str(before), order)}")
+            order.insert(order.index(before), name)
+    return {name: {key: value for key, value in entries[name].items() if key != "before"} for name in order}
+
+
+def _resolve(settings: Mapping[str, Any], where: str) -> tuple[Any, dict[str, Any]]:
+    """Values are already resolved. Hydra's `instantiate` would interpolate users' text a second time."""
+    from hydra.utils import get_object
+
+    path = settings["_target_"]
+    try:
+        target = get_object(path)
+    except (ImportError, ValueError) as error:
+        raise RequestError(
+            f"Cannot import {where}._target_ '{path}': {brief(error.__cause__ or error)}. "
+            "The module must be installed, in the working folder or under --config-dir."
+        ) from error
+    arguments = {key: _nested(value, f"{where}.{key}") for key, value in settings.items() if key not in HYDRA_KEYS}
+    try:
+        inspect.signature(target).bind_partial(**arguments)
+    except TypeError as error:
+        raise RequestError(f"{where} does not fit {path}: {error}.") from error
+    return target, arguments
+
+
+def _nested(value: Any, where: str) -> Any:
+    if isinstance(value, Mapping):
+        if "_target_" in value:
+            return instantiate(value, where)
+        return {key: _nested(child, f"{where}.{key}") for key, child in value.items()}
+    return [_nested(child, where) for child in value] if isinstance(value, list) else value

@@ -1,0 +1,95 @@
+"""What an engine implements. Engines know nothing of tasks, timing, Hydra or MLflow."""
+
+import importlib.metadata
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.devices.cpu import cpu_name
+from pipeline.devices.device import Device, DeviceType
+from pipeline.errors import RequestError, UnavailableError, suggest
+from pipeline.models.model import Arrays, Format, Model, TensorSpec
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a model is to run."""
+
+    device: Device
+    precision: str
+    threads: int
+
+
+class Session(ABC):
+    """One model, opened. `Graph` checks the inputs before they get here."""
+
+    #: Left empty, the model's own signature is used.
+    inputs: Sequence[TensorSpec] = ()
+    #: Left empty, they are read off a run.
+    outputs: Sequence[TensorSpec] = ()
+    #: The thread count that the runtime reports, where it has one to report.
+    threads: int | None = None
+    #: Nodes per provider.
+    placement: Mapping[str, int] = {}
+
+    @abstractmethod
+    def run(self, feeds: Arrays) -> Arrays:
+        """Return finished arrays in host memory, which no later call overwrites."""
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release what dropping the object would not."""
+
+
+class Engine(ABC):
+    """One runtime. It is pickled into each worker, so keep native objects in the `Session`."""
+
+    name: str
+    #: What `open` takes. A torch model is exported for an engine that takes ONNX.
+    formats: Collection[Format] = (Format.ONNX,)
+    devices: Collection[DeviceType] = (DeviceType.CPU,)
+    #: The importable package behind the engine, and the extra that installs it.
+    package: str | None = None
+    extra: str | None = None
+    #: The valid keys of `options`; None takes any.
+    option_names: Collection[str] | None = None
+    takes_providers = False
+
+    options: Mapping[str, Any] = {}
+    strict = False
+    providers: Sequence[Any] = ()
+
+    def __init__(
+        self, options: Mapping[str, Any] | None = None, strict: bool = False, providers: Sequence[Any] = ()
+    ) -> None:
+        self.options, self.strict, self.providers = dict(options or {}), strict, list(providers)
+
+    @abstractmethod
+    def open(self, model: Model, target: Target) -> Session: ...
+
+    def probe(self, device: Device) -> str:
+        """Really use `device` and return its name, or raise `UnavailableError` with the cause and the fix."""
+        if device.type is DeviceType.CPU:
+            return cpu_name()
+        raise NotImplementedError(f"{type(self).__name__} lists {device.type}, so it must implement probe().")
+
+    def version(self) -> str:
+        return importlib.metadata.version(self.package) if self.package else "unknown"
+
+    def check_options(self) -> None:
+        """Runs before anything slow does."""
+        for key in self.options:
+            if self.option_names is not None and key not in self.option_names:
+                raise RequestError(f"{self.name} has no option '{key}'. {suggest(key, self.option_names)}")
+        if self.providers and not self.takes_providers:
+            raise RequestError(f"{self.name} has no execution providers. Remove them, or use engine=onnxruntime.")
+
+    def provider_device(self) -> Device | None:
+        """The device that the engine's own settings imply, if they do."""
+        return None
+
+    def require_installed(self) -> None:
+        if self.package and importlib.util.find_spec(self.package) is None:
+            install = f'".[{self.extra}]" in the project folder' if self.extra else self.package
+            raise UnavailableError(f"{self.name} is not installed. Run pip install {install}.")

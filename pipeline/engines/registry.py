@@ -1,0 +1,36 @@
+"""The bundled engines, in the order that `engine=auto` tries them."""
+
+import pkgutil
+from enum import StrEnum
+from typing import Any
+
+from pipeline.engines.base import Engine
+from pipeline.errors import RequestError, suggest
+
+
+class EngineType(StrEnum):
+    ONNXRUNTIME = "onnxruntime"
+    TORCH = "torch"
+
+
+_CLASSES = {
+    EngineType.ONNXRUNTIME: "pipeline.engines.onnxruntime:OnnxRuntimeEngine",
+    EngineType.TORCH: "pipeline.engines.torch:TorchEngine",
+}
+
+
+def bundled_engines(**settings: Any) -> list[Engine]:
+    return [pkgutil.resolve_name(path)(**settings) for path in _CLASSES.values()]
+
+
+def engines_for(engine: Engine | str | list[Engine] | None) -> list[Engine]:
+    """The candidates that a name or an object stands for; None and "auto" stand for all."""
+    if isinstance(engine, Engine):
+        return [engine]
+    if isinstance(engine, list):
+        return engine
+    if engine in (None, "auto"):
+        return bundled_engines()
+    if engine not in _CLASSES:
+        raise RequestError(f"Unknown engine '{engine}'. {suggest(str(engine), EngineType)}")
+    return [pkgutil.resolve_name(_CLASSES[EngineType(engine)])()]

@@ -1,0 +1,70 @@
+"""PyTorch, eager."""
+
+import importlib.metadata
+import sys
+
+from pipeline.devices.cpu import cpu_name
+from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.nvidia import no_cuda_because
+from pipeline.engines.base import Engine, Session, Target
+from pipeline.errors import UnavailableError, brief
+from pipeline.models.model import TORCH_FORMATS, Model
+
+
+class TorchEngine(Engine):
+    name = "torch"
+    package = "torch"
+    formats = TORCH_FORMATS
+    devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL)
+    option_names: tuple[str, ...] = ()
+
+    def probe(self, device: Device) -> str:
+        if device.type is DeviceType.CPU:
+            return cpu_name()
+        name = _find_cuda(device) if device.type is DeviceType.CUDA else _find_metal(device)
+        import torch
+
+        try:
+            # A card can be listed and still have no kernels in this build.
+            torch.ones(2, device=device.to_torch()).sum().item()
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"torch cannot compute on {device} ({name}): {brief(error)}. "
+                "Install a torch build that supports it, or use device=cpu."
+            ) from error
+        return name
+
+    def open(self, model: Model, target: Target) -> Session:
+        from pipeline.engines.torch_session import TorchSession
+
+        return TorchSession(model, target)
+
+
+def _find_cuda(device: Device) -> str:
+    cpu_build = UnavailableError(no_cuda_because("This torch build has no CUDA", "Install a CUDA build of torch"))
+    # The version's tag saves importing torch just to learn this.
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        raise cpu_build
+    import torch
+
+    if not torch.backends.cuda.is_built():
+        raise cpu_build
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        fix = f"Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
+        raise UnavailableError(no_cuda_because("torch finds no CUDA GPU", fix))
+    if device.index >= count:
+        raise UnavailableError(f"There is no {device}: torch sees {count}. Use an index from 0 to {count - 1}.")
+    return torch.cuda.get_device_name(device.index)
+
+
+def _find_metal(device: Device) -> str:
+    if sys.platform != "darwin":
+        raise UnavailableError("Metal exists only on macOS. Use device=auto.")
+    import torch
+
+    if not torch.backends.mps.is_available():
+        raise UnavailableError("torch finds no Metal GPU. Use an arm64 Python on macOS 14 or later, or device=cpu.")
+    if device.index >= torch.mps.device_count():
+        raise UnavailableError(f"There is no {device}. Use device=metal.")
+    return cpu_name()

@@ -1,0 +1,59 @@
+"""The errors a caller can catch, and the wording they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pipeline.runs.record import RunRecord
+
+
+class PipelineError(Exception):
+    """The message names the cause and the fix. `record` is set once a run had started."""
+
+    exit_code = 1
+    record: RunRecord | None = None
+
+
+class RequestError(PipelineError):
+    """The config, a file or the device asked for is wrong."""
+
+    exit_code = 2
+
+
+class UnavailableError(RequestError):
+    """This machine lacks the device or the package; another machine may have it."""
+
+
+class UnsupportedError(RequestError):
+    """The engine never runs this combination, on any machine."""
+
+
+class RunError(PipelineError):
+    """A valid request that failed while it ran."""
+
+
+class ConversionError(RunError):
+    """The model could not be turned into the engine's format."""
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lowercase = {option.lower(): option for option in known}
+    matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentences that follow "unknown X": the nearest valid name, then all of them."""
+    options = list(known)
+    match = nearest(name, options)
+    guess = f"Did you mean '{match}'? " if match else ""
+    return f"{guess}Choose from: {', '.join(options)}." if options else "There are none."
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as one line; the run's log has the rest."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:400].rstrip(".") if lines else type(error).__name__

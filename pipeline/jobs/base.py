@@ -1,0 +1,14 @@
+from abc import ABC, abstractmethod
+
+from pipeline.runs.context import RunContext
+
+
+class Job(ABC):
+    """What the execute stage does with a build."""
+
+    def check(self, context: RunContext) -> None:  # noqa: B027 - optional
+        """Refuse a wrong request before any model is loaded."""
+
+    @abstractmethod
+    def run(self, context: RunContext) -> None:
+        """Put the results in `context.record.metrics`, and files in `context.folder`."""

@@ -1,0 +1,85 @@
+"""From raw samples to figures, and to warnings about how far the figures can be trusted."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.jobs.timing import Repeat
+
+PERCENTILES = (50, 90, 95, 99)
+SAMPLES_BEYOND_A_PERCENTILE = 5
+UNSTABLE_SPREAD = 0.10
+BUSY_SHARE = 0.10
+
+
+def interval_factor(values: Sequence[float]) -> float | None:
+    """The 95% interval of a typical value is that value divided and multiplied by this.
+
+    Each process has a bias of its own, so `values` holds one figure per process. Student's t on their logs.
+    """
+    if len(values) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    standard_error = np.std(np.log(values), ddof=1) / math.sqrt(len(values))
+    return math.exp(stdtrit(len(values) - 1, 0.975) * standard_error)
+
+
+def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
+    pooled = np.concatenate([repeat.latencies_ns for repeat in repeats]) / 1e6
+    metrics = {f"latency_p{p}_ms": float(np.percentile(pooled, p)) for p in PERCENTILES}
+    metrics |= {
+        "latency_mean_ms": float(pooled.mean()),
+        "throughput_per_s": len(pooled) * batch_size / (sum(repeat.wall_ns for repeat in repeats) / 1e9),
+        "first_call_ms": float(np.median([repeat.first_call_ns for repeat in repeats])) / 1e6,
+        "open_ms": float(np.median([repeat.open_ns for repeat in repeats])) / 1e6,
+        "peak_rss_mb": max(repeat.peak_rss_mb for repeat in repeats),
+        "calls": len(pooled),
+        "rows": len(pooled) * batch_size,
+    }
+    if factor := interval_factor(_medians_ms(repeats)):
+        metrics["latency_p50_low_ms"] = metrics["latency_p50_ms"] / factor
+        metrics["latency_p50_high_ms"] = metrics["latency_p50_ms"] * factor
+    return metrics
+
+
+def doubts(repeats: Sequence[Repeat], cores: int) -> list[str]:
+    """Each names its remedy."""
+    found = []
+    others = max((repeat.other_cores or 0 for repeat in repeats), default=0)
+    if others > max(0.25, BUSY_SHARE * cores):
+        found.append(
+            f"The machine was busy: other work took up to {others:.1f} of its {cores} cores during the timing. "
+            "Stop that work and run again."
+        )
+    medians = _medians_ms(repeats)
+    if max(medians) > (1 + UNSTABLE_SPREAD) * min(medians):
+        found.append(
+            f"Timings are unstable: the processes' medians range from {min(medians):.3g} to {max(medians):.3g} ms. "
+            "Raise job.repeats, or use a quieter machine."
+        )
+    elif abs(drift := float(np.median([_drift(repeat.latencies_ns) for repeat in repeats]))) > UNSTABLE_SPREAD:
+        found.append(
+            f"Timings are unstable: calls got {abs(drift):.0%} {'slower' if drift > 0 else 'faster'} during each "
+            f"process. {'Check cooling and power limits' if drift > 0 else 'Raise job.warmup'}."
+        )
+    calls = sum(len(repeat.latencies_ns) for repeat in repeats)
+    needed = {p: math.ceil(SAMPLES_BEYOND_A_PERCENTILE * 100 / (100 - p)) for p in PERCENTILES}
+    if thin := [p for p in PERCENTILES if calls < needed[p]]:
+        found.append(
+            f"Too few samples for {', '.join(f'p{p}' for p in thin)}: {calls} calls were timed, and p{thin[-1]} "
+            f"needs {needed[thin[-1]]}. Raise job.duration_s."
+        )
+    if len(repeats) == 1:
+        found.append("One process gives no interval. Set job.repeats to 3 or more.")
+    return found
+
+
+def _medians_ms(repeats: Sequence[Repeat]) -> list[float]:
+    return [float(np.median(repeat.latencies_ns)) / 1e6 for repeat in repeats]
+
+
+def _drift(latencies: Sequence[int]) -> float:
+    half = len(latencies) // 2
+    return float(np.median(latencies[half:]) / np.median(latencies[:half]) - 1) if half >= 10 else 0.0

@@ -1,0 +1,42 @@
+"""What this process, and the others around it, take from the machine."""
+
+import os
+import re
+import resource
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+# The kernel counts CPU time in ticks of 10 ms.
+SHORTEST_WINDOW_S = 0.2
+
+
+def peak_rss_mb() -> float:
+    """In units of 2**20 bytes."""
+    if sys.platform == "linux":
+        # Linux carries ru_maxrss over from the process that started this one.
+        found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        if found:
+            return int(found[1]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+
+
+class OtherWork:
+    """Two readings, one at each end of a window, so nothing samples while the clock runs."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def cores(self) -> float | None:
+        seconds, others = (now - then for now, then in zip(self._read(), self._start, strict=True))
+        return max(0.0, others / seconds) if seconds >= SHORTEST_WINDOW_S else None
+
+    @staticmethod
+    def _read() -> tuple[float, float]:
+        times = psutil.cpu_times(percpu=True)
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+        ours = [core for number, core in enumerate(times) if number in allowed]
+        busy = sum(core.user + core.nice + core.system + getattr(core, "steal", 0) for core in ours)
+        return time.perf_counter(), busy - time.process_time()

@@ -1,0 +1,176 @@
+"""Which files make up a model, in a folder or in a hub repository's listing."""
+
+import re
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from pipeline.errors import RequestError, UnsupportedError, brief
+from pipeline.files import read_json
+from pipeline.models.model import Format
+from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.sniff import read_head, sniff
+
+# In order of preference; only one set of weights is ever needed.
+TRANSFORMERS_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".gguf")
+ASSET = re.compile(
+    r"(config|generation_config|(pre)?processor_config|tokenizer|tokenizer_config|special_tokens_map"
+    r"|added_tokens|vocab|modules|sentence_\w+_config|config_sentence_transformers)\.json"
+    r"|(vocab|merges)\.txt|[\w.]+\.model|chat_template\.jinja"
+    r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
+PREPROCESSORS = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: Format
+    root: Path
+    #: The file or folder that an engine opens.
+    entry: Path
+    #: Every file that defines the model, by its name under `root`.
+    files: dict[str, Path]
+    assets: Path | None = None
+
+    def copy_to(self, folder: Path) -> None:
+        for name, file in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+
+
+def choose_entry(names: Collection[str], where: str, option: str) -> str:
+    """The weights file of a transformers model, or else the one model file among `names`."""
+    if "config.json" in names:
+        for weights in TRANSFORMERS_WEIGHTS:
+            if weights in names:
+                return weights
+    candidates = sorted(name for name in names if name.lower().endswith(MODEL_SUFFIXES))
+    usual = [name for name in candidates if name in ("model.onnx", "onnx/model.onnx")]
+    if len(candidates) == 1 or usual:
+        return (usual or candidates)[0]
+    if candidates:
+        raise RequestError(f"{where} holds several models: {', '.join(candidates)}. Name one with {option}.")
+    if "config.json" in names:
+        raise RequestError(f"{where} has config.json but its weights are missing. Add model.safetensors.")
+    raise RequestError(
+        f"{where} holds no model. It needs config.json with model.safetensors, or a file ending in "
+        f"{', '.join(MODEL_SUFFIXES[:4])}."
+    )
+
+
+def asset_names(names: Collection[str]) -> list[str]:
+    def has_safer_twin(name: str) -> bool:
+        return name.endswith(".bin") and name.replace("pytorch_model.bin", "model.safetensors") in names
+
+    return [name for name in names if ASSET.fullmatch(name) and not has_safer_twin(name)]
+
+
+def companions(entry: Path) -> list[str]:
+    """The further weight files that `entry` refers to, relative to its folder."""
+    if entry.name.endswith(".index.json"):
+        names = sorted(set(read_json(entry).get("weight_map", {}).values()))
+    elif entry.name not in TRANSFORMERS_WEIGHTS and sniff(entry) is Format.ONNX:
+        names = describe_onnx(entry).weight_files
+    else:
+        names = []
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise RequestError(
+                f"{entry} refers to weights outside its folder ({name}). Save it with the weights beside it."
+            )
+    return names
+
+
+def locate(paths: Sequence[Path]) -> Layout:
+    """The model at a file or folder. A list names one model and, optionally, the files that go with it."""
+    if not paths:
+        raise RequestError("No model file was given. Name a file or a folder.")
+    if len(paths) > 1:
+        return _locate_among(paths)
+    path = paths[0]
+    if not path.is_dir():
+        if path.name in (*TRANSFORMERS_WEIGHTS, "config.json") and (path.parent / "config.json").is_file():
+            return locate([path.parent])
+        return _single_file(path)
+    if (path / "MLmodel").is_file():
+        return _single_file(path / mlflow_entry(path / "MLmodel"))
+    names = names_in(path)
+    entry = choose_entry(names, str(path), "model.path")
+    if entry not in TRANSFORMERS_WEIGHTS:
+        return _single_file(path / entry)
+    code = [name for name in names if name.endswith(".py")] if has_own_code(path) else []
+    weights = [entry, *companions(path / entry)]
+    for name in weights:
+        read_head(path / name)
+    files = {name: path / name for name in (*weights, *asset_names(names), *code)}
+    return Layout(Format.TRANSFORMERS, path, path, files, assets=path)
+
+
+def names_in(folder: Path) -> list[str]:
+    found = (*folder.glob("*"), *folder.glob("*/*"))
+    return [file.relative_to(folder).as_posix() for file in found if not file.name.startswith(".")]
+
+
+def has_own_code(folder: Path) -> bool:
+    return "auto_map" in read_json(folder / "config.json")
+
+
+def mlflow_entry(mlmodel: Path) -> str:
+    """The model file that an MLflow model's manifest names."""
+    try:
+        flavours = yaml.safe_load(mlmodel.read_bytes())["flavors"]
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise RequestError(f"{mlmodel} is not an MLflow manifest: {brief(error)}. Log it again.") from error
+    if "onnx" in flavours:
+        entry = str(flavours["onnx"]["data"])
+    elif "pytorch" in flavours:
+        data = flavours["pytorch"]["model_data"]
+        entry = f"{data}/model.pt2" if (mlmodel.parent / data / "model.pt2").exists() else f"{data}/model.pth"
+    else:
+        raise UnsupportedError(
+            f"The MLflow model has the flavours {', '.join(flavours)}. Log it with mlflow.onnx or mlflow.pytorch."
+        )
+    if Path(entry).is_absolute() or ".." in Path(entry).parts:
+        raise RequestError(f"{mlmodel} names a file outside its folder ({entry}). Log the model again.")
+    return entry
+
+
+def _single_file(entry: Path) -> Layout:
+    model_format = sniff(entry)
+    if entry.is_symlink() and not all((entry.parent / name).exists() for name in companions(entry)):
+        entry = entry.parent / entry.readlink()
+        return _single_file(entry)
+    # Published ONNX files lie in onnx/, one level below their tokenizer.
+    homes = [entry.parent, entry.parent.parent] if entry.parent.name == "onnx" else [entry.parent]
+    assets = next((home for home in homes if any((home / name).is_file() for name in PREPROCESSORS)), None)
+    root = assets or entry.parent
+    files = [entry, *(entry.parent / name for name in companions(entry))]
+    if model_format is Format.ONNX:
+        describe_onnx(entry).check_weights(entry)
+    if assets:
+        files += [assets / name for name in asset_names(names_in(assets))]
+    return Layout(model_format, root, entry, {f.relative_to(root).as_posix(): f for f in files}, assets)
+
+
+def _locate_among(paths: Sequence[Path]) -> Layout:
+    for path in paths:
+        if not path.is_dir():
+            read_head(path)
+    models = [p for p in paths if p.suffix.lower() in MODEL_SUFFIXES or p.name in TRANSFORMERS_WEIGHTS]
+    layout = locate(models[:1] or paths[:1])
+    known = {file.resolve() for file in layout.files.values()}
+    if strays := [str(path) for path in paths if path.resolve() not in known]:
+        raise RequestError(
+            f"The model in {layout.entry} does not use {', '.join(strays)}. "
+            "List one model, with its weight files beside it."
+        )
+    return layout

@@ -1,0 +1,92 @@
+"""What the load stage produces: a description of a model, light enough to pass between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+Shape = tuple[int | str, ...]
+
+BATCH = "batch"
+SEQUENCE = "sequence"
+TOKEN_INPUTS = (
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "position_ids",
+    "decoder_input_ids",
+    "decoder_attention_mask",
+)
+
+
+class Format(StrEnum):
+    ONNX = "onnx"
+    PT2 = "pt2"
+    TORCHSCRIPT = "torchscript"
+    TRANSFORMERS = "transformers"
+    PYTHON = "python"
+    PICKLE = "pickle"
+
+
+TORCH_FORMATS = frozenset({Format.PT2, Format.TORCHSCRIPT, Format.TRANSFORMERS, Format.PYTHON, Format.PICKLE})
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. An axis is a size, or a name where it varies. None means the model does not say."""
+
+    name: str
+    dtype: str | None = None
+    shape: Shape | None = None
+    #: For indices such as token ids: values lie in [0, value_limit).
+    value_limit: int | None = None
+    #: The longest sequence that the model has positions for.
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
+
+    def __str__(self) -> str:
+        axes = "..." if self.shape is None else ", ".join(map(str, self.shape))
+        return f"{self.name}: {self.dtype or 'any'}[{axes}]"
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
+
+
+@dataclass(frozen=True)
+class Factory:
+    """How to make a torch module again, with the same weights, in another process."""
+
+    path: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Model:
+    format: Format
+    #: The file or folder that an engine opens.
+    path: Path
+    sha256: str
+    name: str
+    files: tuple[Path, ...] = ()
+    inputs: tuple[TensorSpec, ...] = ()
+    precision: str = "fp32"
+    source: str = "files"
+    revision: str | None = None
+    trust: bool = False
+    factory: Factory | None = None
+    #: The folder with the tokenizer, image settings and labels, if there is one.
+    assets: Path | None = None
+    #: Load a transformers model without its head, to read hidden states.
+    headless: bool = False

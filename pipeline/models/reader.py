@@ -1,0 +1,91 @@
+"""From files on disk to a checked `Model`. Every source ends here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache.digest import files_digest
+from pipeline.cache.store import cached_fact, cached_folder, key_of
+from pipeline.files import read_json, user_path
+from pipeline.models.layout import Layout, locate
+from pipeline.models.model import Format, Model, TensorSpec
+from pipeline.models.onnx_file import describe_onnx
+
+PathLike = str | os.PathLike[str]
+SIGNATURE_VERSION = 1
+
+
+def read_model(paths: PathLike | Sequence[PathLike], trust: bool = False, **provenance: Any) -> Model:
+    """Identify, hash and check the model at `paths`. `provenance` sets `source`, `name` or `revision`."""
+    listed: Sequence[Any] = paths if isinstance(paths, list | tuple) else [paths]
+    return read_layout(locate([user_path(path) for path in listed]), trust, **provenance)
+
+
+def read_layout(layout: Layout, trust: bool, **provenance: Any) -> Model:
+    model = Model(
+        format=layout.format,
+        path=layout.entry,
+        sha256=files_digest(layout.files),
+        name=layout.entry.name,
+        files=tuple(layout.files.values()),
+        trust=trust,
+        assets=layout.assets,
+    )
+    model = replace(model, **provenance)
+    if model.format is Format.ONNX:
+        return _with_onnx_signature(model, layout)
+    if model.format is Format.PICKLE:
+        return with_torch_signature(model, remember=False)
+    headless = model.format is Format.TRANSFORMERS and _pools_hidden_states(model.path)
+    return with_torch_signature(replace(model, headless=headless))
+
+
+def with_torch_signature(model: Model, remember: bool = True) -> Model:
+    """Load the module, which proves that its weights are whole, and keep what a later run needs to know."""
+
+    def inspect() -> dict[str, Any]:
+        from pipeline.models.torch_module import load_module
+
+        module = load_module(model)
+        return {"inputs": [asdict(spec) for spec in module.inputs], "precision": module.precision}
+
+    key = key_of("signature", SIGNATURE_VERSION, torch_identity(model), model.trust)
+    facts = cached_fact(key, inspect) if remember else inspect()
+    inputs = tuple(TensorSpec(**spec) for spec in facts["inputs"])
+    return replace(model, inputs=inputs, precision=facts["precision"])
+
+
+def torch_identity(model: Model) -> list[Any]:
+    """Everything that decides which module `model` loads as."""
+    return [model.sha256, model.headless, version("torch"), version("transformers")]
+
+
+def _pools_hidden_states(folder: Path) -> bool:
+    """sentence-transformers checkpoints often name the head they were pretrained with, and lack it."""
+    modules = read_json(folder / "modules.json") if (folder / "modules.json").is_file() else []
+    return any(module.get("type", "").endswith("Pooling") for module in modules)
+
+
+def _with_onnx_signature(model: Model, layout: Layout) -> Model:
+    description = describe_onnx(model.path)
+    inputs, path = description.inputs, model.path
+    if description.weight_files and any(file.is_symlink() for file in layout.files.values()):
+        # onnx and ONNX Runtime refuse weights behind a link, which is how the hub's cache keeps them.
+        folder, _ = cached_folder("downloads", key_of("unlinked", model.sha256), layout.copy_to)
+        path = folder / layout.entry.relative_to(layout.root)
+    if "config.json" in layout.files:
+        limit = position_limit(read_json(layout.files["config.json"]))
+        inputs = tuple(replace(spec, max_length=limit) if spec.name == "input_ids" else spec for spec in inputs)
+    return replace(model, path=path, inputs=inputs, precision=description.precision)
+
+
+def position_limit(config: dict[str, Any]) -> int | None:
+    """The longest sequence a transformers model takes. RoBERTa's kin count positions from after the pad id."""
+    positions = config.get("max_position_embeddings") or config.get("n_positions")
+    if not isinstance(positions, int) or positions < 1:
+        return None
+    offset_kin = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text")
+    return positions - 2 if config.get("model_type") in offset_kin else positions

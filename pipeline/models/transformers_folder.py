@@ -1,0 +1,131 @@
+"""A transformers checkpoint as a `TorchModule`."""
+
+import functools
+import inspect
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+
+from pipeline.errors import RequestError, UnsupportedError, brief
+from pipeline.files import read_json
+from pipeline.models.model import BATCH, SEQUENCE, Model, TensorSpec
+from pipeline.models.reader import position_limit
+from pipeline.models.sniff import FETCH_AGAIN
+from pipeline.models.torch_module import Tensors, TorchModule
+from pipeline.models.trust import untrusted
+
+
+def load_transformers(model: Model) -> TorchModule:
+    _check_safetensors(model)
+    transformers.logging.disable_progress_bar()
+    try:
+        # Without `dtype`, a checkpoint saved in half precision would run in it under the label fp32.
+        module, report = _model_class(model).from_pretrained(
+            model.path,
+            dtype=torch.float32,
+            trust_remote_code=model.trust,
+            weights_only=not model.trust,
+            output_loading_info=True,
+        )
+    except pickle.UnpicklingError as error:
+        raise untrusted(model.path, "keeps its weights in a full pickle") from error
+    missing = sorted(report["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        # Many encoders are saved without the pooler. Drop its output rather than make it up.
+        module.pooler, missing = None, []
+    if missing:
+        raise RequestError(
+            f"{model.path} is missing weights that {type(module).__name__} needs, which would be random: "
+            f"{', '.join(missing[:6])}. Use a whole checkpoint, or correct `architectures` in config.json."
+        )
+    return transformers_module(module, model.assets)
+
+
+def transformers_module(module: Any, assets: Path | None) -> TorchModule:
+    accepted = inspect.signature(module.forward).parameters
+    fixed = {"use_cache": False} if "use_cache" in accepted else {}
+    return TorchModule(module.eval(), _inputs(module, assets), functools.partial(_call, fixed))
+
+
+def image_processor(folder: Path) -> Any:
+    """Pillow's back end gives the same pixels whether or not torchvision is installed."""
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+
+
+def _call(fixed: dict[str, Any], module: torch.nn.Module, tensors: Tensors) -> Tensors:
+    outputs = module(**tensors, **fixed, return_dict=True)
+    return {name: value for name, value in outputs.items() if isinstance(value, torch.Tensor)}
+
+
+def _check_safetensors(model: Model) -> None:
+    for file in model.files:
+        if file.suffix == ".safetensors":
+            try:
+                safe_open(file, "pt")
+            except SafetensorError as error:
+                raise RequestError(
+                    f"Weight file {file} is truncated or damaged: {brief(error)}. {FETCH_AGAIN}"
+                ) from error
+
+
+def _model_class(model: Model) -> Any:
+    config = read_json(model.path / "config.json")
+    architecture = (config.get("architectures") or [""])[0]
+    own_code = config.get("auto_map", {})
+    if own_code and model.trust:
+        loaders = [auto for auto, name in own_code.items() if str(name).endswith(f".{architecture}")]
+        return getattr(transformers, loaders[0] if loaders and not model.headless else "AutoModel")
+    if any(auto.startswith("AutoModel") for auto in own_code):
+        raise untrusted(model.path, "brings its own Python code")
+    if config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} does not know the model type in {model.path}/config.json "
+            f"({config.get('model_type')!r}). Upgrade it, or use model=python or an ONNX export."
+        )
+    if model.headless and config.get("model_type") in ("t5", "mt5", "umt5"):
+        return transformers.AutoModelForTextEncoding
+    if model.headless or not architecture:
+        return transformers.AutoModel
+    if not hasattr(transformers, architecture):
+        raise UnsupportedError(
+            f"transformers has no class {architecture}. Correct `architectures` in {model.path}/config.json."
+        )
+    return getattr(transformers, architecture)
+
+
+def _inputs(module: Any, assets: Path | None) -> tuple[TensorSpec, ...]:
+    config, tokens = module.config, (BATCH, SEQUENCE)
+    accepted = inspect.signature(module.forward).parameters
+    specs = []
+    if module.main_input_name == "input_ids":
+        text = config.get_text_config()
+        specs.append(TensorSpec("input_ids", "int64", tokens, text.vocab_size, position_limit(text.to_dict())))
+        if "attention_mask" in accepted:
+            specs.append(TensorSpec("attention_mask", "int64", tokens))
+        if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
+            specs.append(TensorSpec("token_type_ids", "int64", tokens, config.type_vocab_size))
+    elif module.main_input_name != "pixel_values":
+        specs.append(TensorSpec(module.main_input_name, "float32"))
+    if "pixel_values" in accepted:
+        specs.append(TensorSpec("pixel_values", "float32", (BATCH, *_image_shape(config, assets))))
+    if "decoder_input_ids" in accepted:
+        specs.append(TensorSpec("decoder_input_ids", "int64", tokens, config.get_text_config(decoder=True).vocab_size))
+    return tuple(specs)
+
+
+def _image_shape(config: Any, assets: Path | None) -> tuple[int | str, ...]:
+    if assets and (assets / "preprocessor_config.json").is_file():
+        from PIL import Image
+
+        processor = image_processor(assets)
+        wide, tall = (processor(Image.new("RGB", size))["pixel_values"][0].shape for size in ((96, 64), (64, 96)))
+        return tuple(wide) if wide == tall else (wide[0], "height", "width")
+    config = getattr(config, "vision_config", config)
+    size = getattr(config, "image_size", ("height", "width"))
+    return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))

@@ -1,0 +1,115 @@
+"""`result.json`: the truth about one run."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.errors import RequestError
+from pipeline.files import read_json, user_path, write_json
+
+RECORD_FORMAT = 1
+RECORD_NAME = "result.json"
+LOG_NAME = "run.log"
+
+
+class Section(dict[str, Any]):
+    """A dict whose keys also read as attributes: `record.device.resolved`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def sections(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Section({key: sections(child) for key, child in value.items()})
+    return [sections(child) for child in value] if isinstance(value, list | tuple) else value
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass
+class RunRecord:
+    format: int = RECORD_FORMAT
+    #: finished, failed, killed or skipped; running while the command is alive.
+    status: str = "running"
+    error: Section | None = None
+    id: str = field(default_factory=new_id)
+    sweep_id: str | None = None
+    run_id: str | None = None
+    started: str = field(default_factory=now)
+    ended: str | None = None
+    device: Section = field(default_factory=Section)
+    engine: Section = field(default_factory=Section)
+    model: Section = field(default_factory=Section)
+    data: Section = field(default_factory=Section)
+    build: Section = field(default_factory=Section)
+    stages: Section = field(default_factory=Section)
+    metrics: Section = field(default_factory=Section)
+    warnings: list[str] = field(default_factory=list)
+    tracking: Section = field(default_factory=Section)
+    overrides: list[str] = field(default_factory=list)
+    config: Section = field(default_factory=Section)
+    environment: Section = field(default_factory=Section)
+    #: Where the record lies; not stored, so a folder can be moved.
+    folder: Path = Path()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From a run's folder, or its `result.json`."""
+        file = user_path(path)
+        file = file / RECORD_NAME if file.is_dir() else file
+        stored = read_json(file)
+        if not isinstance(stored, dict) or not isinstance(stored.get("format"), int) or "status" not in stored:
+            raise RequestError(f"{file} is not a run's record. Give a folder that `pipeline` wrote.")
+        if stored["format"] > RECORD_FORMAT:
+            raise RequestError(f"{file} has format {stored['format']}, from a newer release. Upgrade to read it.")
+        known = {part.name for part in fields(cls)} - {"folder"}
+        return cls(**{key: sections(value) for key, value in stored.items() if key in known}, folder=file.parent)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "folder"}
+        stored["metrics"] = {key: value for key, value in self.metrics.items() if is_figure(value)}
+        absent = {key for key in ("error", "run_id", "ended") if stored[key] is None}
+        text = json.dumps({key: value for key, value in stored.items() if key not in absent}, default=_plain)
+        # JSON has no infinity; a config that holds one keeps it as text.
+        return dict(json.loads(text, parse_constant=str))
+
+    def save(self) -> None:
+        write_json(self.folder / RECORD_NAME, self.to_dict())
+
+    def end(self, status: str, stage: str = "", message: str = "") -> None:
+        self.status, self.ended = status, now()
+        if status != "finished":
+            self.error = Section(stage=stage, message=message)
+
+
+def is_figure(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except TypeError:
+        return False
+
+
+def find_records(root: Path) -> list[Path]:
+    """Run folders at `root`, in it, or in a sweep's folder in it."""
+    found = (file for depth in ("", "*/", "*/*/") for file in root.glob(f"{depth}{RECORD_NAME}"))
+    return sorted(file.parent for file in found)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,110 @@
+"""Models on the Hugging Face hub. What is cached is used without asking the network."""
+
+import logging
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from pipeline.config.schema import HubConfig
+from pipeline.errors import RequestError, RunError, brief, suggest
+from pipeline.models.layout import (
+    MODEL_SUFFIXES,
+    TRANSFORMERS_WEIGHTS,
+    asset_names,
+    choose_entry,
+    companions,
+    has_own_code,
+    names_in,
+)
+from pipeline.models.model import Model
+from pipeline.models.reader import read_model
+from pipeline.sources.base import Source
+
+log = logging.getLogger(__name__)
+
+
+class HubSource(HubConfig, Source):
+    def load(self) -> Model:
+        repository = Repository(self.repo, self.revision, self.token, self.refresh)
+        names = repository.sizes
+        if self.file and self.file not in names:
+            models = [name for name in names if name.endswith(MODEL_SUFFIXES) or name in TRANSFORMERS_WEIGHTS]
+            raise RequestError(f"{self.repo} has no file '{self.file}'. {suggest(self.file, models)}")
+        entry = self.file or choose_entry(names, self.repo, "model.file")
+        folder = repository.fetch([entry, *asset_names(names)])
+        further = [posixpath.join(posixpath.dirname(entry), name) for name in companions(folder / entry)]
+        if entry in TRANSFORMERS_WEIGHTS and self.trust and has_own_code(folder):
+            further += [name for name in names if name.endswith(".py")]
+        repository.fetch([name for name in further if name in names])
+        name = f"{self.repo}/{self.file}" if self.file else self.repo
+        return read_model(folder / entry, self.trust, source="hub", name=name, revision=folder.name)
+
+
+class Repository:
+    """One repository, pinned to one commit."""
+
+    def __init__(self, repo: str, revision: str | None = None, token: str | None = None, refresh: bool = False):
+        self.repo, self.revision, self.token = repo, revision or "main", token
+        with self._explained():
+            try:
+                self._read_listing(online=refresh)
+            except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+                self._read_listing(online=True)
+
+    def fetch(self, names: Sequence[str]) -> Path:
+        """The snapshot's folder, named after its commit, with at least these files in it."""
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            log.info("downloading %s (%.0f MB)", self.repo, sum(self.sizes[name] for name in missing) / 1e6)
+            with self._explained():
+                for name in missing:
+                    hub.hf_hub_download(self.repo, name, revision=self.folder.name, token=self.token)
+        return self.folder
+
+    def _read_listing(self, online: bool) -> None:
+        if online:
+            # Asking for one small file pins the revision to a commit and caches that commit's listing.
+            self.folder = self._snapshot(["config.json"], offline=False)
+        try:
+            tree = hub.get_cached_repo_tree(self.repo, revision=self.revision)
+        except errors.CachedRepoTreeNotFoundError:
+            if not online:
+                raise
+            # No network, and a cache that another library filled: what is there is all there is.
+            self.sizes = dict.fromkeys(names_in(self.folder), 0)
+            return
+        self.sizes = {file.path: file.size for file in tree}
+        if not online:
+            self.folder = self._snapshot([], offline=True)
+
+    def _snapshot(self, names: list[str], offline: bool) -> Path:
+        folder = hub.snapshot_download(
+            self.repo, revision=self.revision, allow_patterns=names, token=self.token, local_files_only=offline
+        )
+        return Path(str(folder))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.HFValidationError as error:
+            raise RequestError(
+                f"'{self.repo}' is not a hub repository's name, which looks like owner/name. "
+                "For a folder on this machine use model=files model.path=..."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise RequestError(f"{self.repo} has no revision '{self.revision}'. Check model.revision.") from error
+        except OSError as error:
+            refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+            if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
+                raise RequestError(
+                    f"Hub repository {self.repo} was not found, or is private or gated (HTTP "
+                    f"{refusal.response.status_code}). Check model.repo; for access set HF_TOKEN or model.token."
+                ) from error
+            raise RunError(
+                f"{self.repo} is not in the local cache, and the download failed: {brief(refusal or error)}. "
+                "Check the network and HF_HUB_OFFLINE, or give a local copy with model=files."
+            ) from error

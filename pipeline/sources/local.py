@@ -1,0 +1,48 @@
+"""Models already on this machine: files, a name in the cache, or bytes."""
+
+import functools
+import hashlib
+import sys
+from pathlib import Path
+
+from pipeline.cache import named
+from pipeline.cache.store import cached_folder
+from pipeline.config.schema import BufferConfig, CacheConfig, FilesConfig
+from pipeline.errors import RequestError
+from pipeline.models.model import Model
+from pipeline.models.reader import read_layout, read_model
+from pipeline.sources.base import Source
+
+
+class FilesSource(FilesConfig, Source):
+    def load(self) -> Model:
+        return read_model(self.path, self.trust)
+
+
+class CacheSource(CacheConfig, Source):
+    def load(self) -> Model:
+        return read_layout(named.get(self.name).layout(), self.trust, source="cache", name=self.name)
+
+
+class BufferSource(BufferConfig, Source):
+    def load(self) -> Model:
+        assert self.path is not None, "the parent stores standard input before the worker starts"
+        return read_model(self.path, self.trust, source="buffer")
+
+
+def store_buffer(content: bytes) -> Path:
+    """Workers and engines open files, so bytes go into the cache under their digest."""
+    if not content:
+        raise RequestError("The model buffer is empty. Pipe a model in: pipeline model=buffer < net.onnx")
+
+    def fill(folder: Path) -> None:
+        (folder / "buffer").write_bytes(content)
+
+    return cached_folder("buffers", hashlib.sha256(content).hexdigest(), fill)[0] / "buffer"
+
+
+@functools.cache
+def store_standard_input() -> Path:
+    """Read once, however many jobs of a sweep use it."""
+    is_piped = hasattr(sys.stdin, "buffer") and not sys.stdin.isatty()
+    return store_buffer(sys.stdin.buffer.read() if is_piped else b"")

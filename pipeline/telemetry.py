@@ -1,0 +1,11 @@
+"""Libraries read these switches when they are imported, so the package sets them first."""
+
+import os
+
+SWITCHES = {"HF_HUB_DISABLE_TELEMETRY": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "ORT_DISABLE_TELEMETRY": "1"}
+
+
+def turn_off_telemetry() -> None:
+    """A switch that the user has set, either way, stays as it is."""
+    for name, value in SWITCHES.items():
+        os.environ.setdefault(name, value)

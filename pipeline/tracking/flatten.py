@@ -1,0 +1,71 @@
+"""A record as MLflow's params, tags and metrics."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.runs.record import RunRecord, is_figure
+
+ID_TAG = "id"
+# MLflow's limits. The artifacts hold every key and value whole.
+LONGEST_KEY = 240
+LONGEST_VALUE = 5000
+
+
+def params_of(record: RunRecord) -> dict[str, str]:
+    return {key: _text(value) for key, value in _flat(record.config).items()}
+
+
+def tags_of(record: RunRecord) -> dict[str, str]:
+    ours = {
+        ID_TAG: record.id,
+        "sweep_id": record.sweep_id,
+        "status": record.status,
+        "folder": str(record.folder),
+        "warnings": "\n".join(record.warnings) or None,
+        **{
+            name: getattr(record, name)
+            for name in ("error", "device", "engine", "model", "data", "build", "environment")
+        },
+    }
+    tags = _flat(record.config.tracking.tags) | _flat(ours)
+    return {key: _text(value) for key, value in tags.items() if value not in (None, {})}
+
+
+def metrics_of(record: RunRecord) -> dict[str, float]:
+    figures = {
+        **record.metrics,
+        **{f"{name}_seconds": stage["seconds"] for name, stage in record.stages.items()},
+        **{f"parity_{name}": value for name, value in record.build.get("parity", {}).items()},
+    }
+    return {key: float(value) for key, value in _flat(figures).items() if is_figure(value)}
+
+
+def run_name(record: RunRecord) -> str:
+    parts = (record.model.get("name"), record.engine.get("name"), record.device.get("resolved"))
+    return record.config.tracking.run_name or " ".join(filter(None, parts)) or record.id
+
+
+def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for path, value in _leaves(tree, ""):
+        key = base = re.sub(r"[^\w. -]|^\.+", "_", path)[:LONGEST_KEY] or "_"
+        twins = 1
+        while key in flat:
+            twins += 1
+            key = f"{base}_{twins}"
+        flat[key] = value
+    return flat
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _text(value: Any) -> str:
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:LONGEST_VALUE]

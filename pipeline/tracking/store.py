@@ -1,0 +1,87 @@
+"""Which MLflow store a run goes to, and opening it safely."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+from filelock import FileLock
+
+from pipeline.errors import RequestError
+from pipeline.files import replacing, user_path
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    experiment: str
+    timeout_s: float
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Destination | None:
+        tracking = config["tracking"]
+        if not tracking["enabled"]:
+            return None
+        uri = resolve_uri(tracking["uri"], config["output_dir"])
+        return cls(uri, tracking["experiment"], tracking["timeout_s"])
+
+
+def resolve_uri(configured: str | None, output_dir: str) -> str:
+    uri = configured or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        return sqlite_uri(user_path(output_dir) / "mlflow.db")
+    if database := sqlite_path(uri):
+        return sqlite_uri(database) + "".join(uri.partition("?")[1:])
+    if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
+        raise RequestError(
+            f"The tracking URI '{uri}' is a path, and MLflow no longer keeps runs in plain folders. "
+            "Use sqlite:///PATH/mlflow.db or a server's http:// address."
+        )
+    return uri
+
+
+def sqlite_uri(database: Path) -> str:
+    return SQLITE + "".join(quote(letter) if letter in "%?" else letter for letter in str(database))
+
+
+def sqlite_path(uri: str) -> Path | None:
+    return user_path(unquote(uri.removeprefix(SQLITE).partition("?")[0])) if uri.startswith(SQLITE) else None
+
+
+def artifact_root(uri: str) -> Path | None:
+    """A local database keeps its artifacts beside it; a server decides for itself."""
+    database = sqlite_path(uri)
+    return database.parent / "mlartifacts" if database else None
+
+
+def exclusive(uri: str) -> AbstractContextManager[Any]:
+    """MLflow creates its SQLite schema without a lock, and gives up on a database that is busy."""
+    database = sqlite_path(uri)
+    return FileLock(f"{database}.lock", is_singleton=True) if database else nullcontext()
+
+
+def fail_fast() -> None:
+    """By default MLflow retries a dead server for minutes. Call this only in a process of ours."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+
+
+def connect(uri: str) -> MlflowClient:
+    from mlflow import MlflowClient
+
+    with exclusive(uri):
+        if (database := sqlite_path(uri)) and not database.exists():
+            # A schema that is interrupted halfway can never be opened again.
+            with replacing(database) as draft:
+                MlflowClient(sqlite_uri(draft))
+        return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)

@@ -1,0 +1,82 @@
+"""Upload the runs that MLflow does not have yet."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import Timeout
+
+from pipeline.config.secrets import MASK, Secrets
+from pipeline.errors import PipelineError, RequestError
+from pipeline.runs.record import RunRecord, find_records
+from pipeline.runs.supervisor import folder_lock
+from pipeline.tracking.store import Destination, resolve_uri, sqlite_path
+from pipeline.tracking.tracker import Tracker, TrackingError
+
+
+@dataclass(frozen=True)
+class Synced:
+    folder: Path
+    run_id: str | None = None
+    problem: str | None = None
+
+
+def sync(root: Path, uri: str | None = None, experiment: str | None = None, timeout_s: float = 0) -> Iterator[Synced]:
+    """`uri` and `experiment` redirect the runs; without them each goes where it was meant to."""
+    down: dict[Destination, str] = {}
+    with Tracker() as tracker:
+        for folder in find_records(root):
+            destination = None
+            try:
+                if not _is_pending(RunRecord.load(folder)):
+                    continue
+                with folder_lock(folder).acquire(blocking=False):
+                    # Another sync may have got here first.
+                    if not _is_pending(record := RunRecord.load(folder)):
+                        continue
+                    _close_if_abandoned(record)
+                    destination = _destination(record, root, uri, experiment, timeout_s)
+                    if destination in down:
+                        raise TrackingError(down[destination])
+                    record.warnings = [text for text in record.warnings if not text.startswith("Not in MLflow")]
+                    record.tracking.update(uri=Secrets.found_in({}).mask_text(destination.uri))
+                    record.run_id = tracker.upload(record, destination)
+                    record.save()
+                yield Synced(folder, run_id=record.run_id)
+            except Timeout:
+                continue
+            except PipelineError as error:
+                problem = Secrets.found_in({"uri": uri}).mask_text(str(error))
+                if destination and "no answer in" in problem:
+                    down[destination] = problem
+                yield Synced(folder, problem=problem)
+
+
+def _is_pending(record: RunRecord) -> bool:
+    return record.run_id is None and bool(record.config.tracking.enabled)
+
+
+def _close_if_abandoned(record: RunRecord) -> None:
+    if record.status == "running":
+        stage = next((name for name in record.config.stages if name not in record.stages), "execute")
+        record.end("killed", stage, "The command ended before it could close the run.")
+        record.save()
+
+
+def _destination(
+    record: RunRecord, root: Path, uri: str | None, experiment: str | None, timeout_s: float
+) -> Destination:
+    tracking, meant = record.config.tracking, record.tracking.uri
+    from_environment = os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri and from_environment and (not tracking.uri or MASK in meant):
+        uri = from_environment
+    elif not uri and (tracking.uri or not sqlite_path(meant)):
+        if MASK in meant:
+            raise RequestError(
+                f"The password of {meant} is not stored. Give the whole URI as tracking.uri or MLFLOW_TRACKING_URI."
+            )
+        uri = meant
+    return Destination(
+        resolve_uri(uri, str(root)), experiment or tracking.experiment, max(timeout_s, tracking.timeout_s)
+    )

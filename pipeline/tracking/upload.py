@@ -1,0 +1,113 @@
+"""Copy records into MLflow. This runs in the tracker's process, and every step can be repeated safely."""
+
+import functools
+from datetime import datetime
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from pipeline.errors import RequestError, brief
+from pipeline.runs.process import as_pipeline_error, hear_parent, tell_parent
+from pipeline.runs.record import RECORD_NAME, RunRecord
+from pipeline.tracking.flatten import ID_TAG, metrics_of, params_of, run_name, tags_of
+from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
+from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
+
+STATUSES = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
+# Predictions and other bulk stay on disk.
+LARGEST_ARTIFACT_BYTES = 64 << 20
+SLOWEST_UPLOAD_BYTES_PER_S = 1e6
+
+
+def serve_uploads() -> None:
+    fail_fast()
+    while True:
+        record, destination = hear_parent()
+        try:
+            with exclusive(destination.uri):
+                tell_parent(Reply(run_id=Upload(destination).copy(record)))
+        except Exception as error:
+            as_pipeline_error(error)
+            unreachable = "Max retries exceeded" in str(error)
+            tell_parent(Reply(problem="the server cannot be reached" if unreachable else brief(error)))
+
+
+@functools.cache
+def _client(destination: Destination) -> MlflowClient:
+    if not sqlite_path(destination.uri):
+        tell_parent(Working(destination.timeout_s))
+        if destination.uri.startswith(("postgresql", "mysql", "mssql")):
+            import sqlalchemy
+
+            # Once the database answers, let MLflow take its time: it may be creating its tables.
+            sqlalchemy.create_engine(destination.uri).connect().close()
+            tell_parent(Working(LOCAL_PATIENCE_S))
+    return connect(destination.uri)
+
+
+class Upload:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+
+    def client(self, extra_s: float = 0) -> MlflowClient:
+        """Every call goes through here, which restarts the parent's deadline."""
+        client = _client(self._destination)
+        patience = LOCAL_PATIENCE_S if sqlite_path(self._destination.uri) else self._destination.timeout_s
+        tell_parent(Working(patience + extra_s))
+        return client
+
+    def copy(self, record: RunRecord) -> str:
+        """A running record opens its MLflow run; an ended one fills and closes it."""
+        run_id = self._find_or_create(record)
+        if record.ended is None:
+            return run_id
+        # With a fixed timestamp, MLflow stores a metric once however often it is sent.
+        ended = _milliseconds(record.ended)
+        self.client().log_batch(
+            run_id,
+            metrics=[Metric(key, value, ended, 0) for key, value in metrics_of(record).items()],
+            params=[Param(key, value) for key, value in params_of(record).items()],
+            tags=[RunTag(key, value) for key, value in tags_of(record).items()],
+            synchronous=True,
+        )
+        self._copy_files(run_id, record)
+        self.client().update_run(run_id, name=run_name(record))
+        self.client().set_terminated(run_id, STATUSES[record.status], ended)
+        return run_id
+
+    def _copy_files(self, run_id: str, record: RunRecord) -> None:
+        # Under another name, so that a search for run folders does not find each run twice.
+        self.client().log_dict(run_id, {**record.to_dict(), "run_id": run_id}, "record.json")
+        for file in sorted(record.folder.iterdir()):
+            is_ours = file.is_file() and file.name != RECORD_NAME and not file.name.startswith(".")
+            if is_ours and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
+                self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file))
+
+    def _find_or_create(self, record: RunRecord) -> str:
+        experiment = self._experiment_id()
+        if found := self.client().search_runs([experiment], f"tags.{ID_TAG} = '{record.id}'"):
+            return str(found[0].info.run_id)
+        started = _milliseconds(record.started)
+        return str(self.client().create_run(experiment, started, {ID_TAG: record.id}, run_name(record)).info.run_id)
+
+    def _experiment_id(self) -> str:
+        name, root = self._destination.experiment, artifact_root(self._destination.uri)
+        experiment = self.client().get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return str(self.client().create_experiment(name, root.as_uri() if root else None))
+            except MlflowException:
+                # Another command may just have made it.
+                if (experiment := self.client().get_experiment_by_name(name)) is None:
+                    raise
+        if experiment.lifecycle_stage != "active":
+            raise RequestError(
+                f"experiment '{name}' was deleted, and keeps its name. Restore it with `mlflow experiments "
+                f"restore -x {experiment.experiment_id}`, or set another tracking.experiment"
+            )
+        return str(experiment.experiment_id)
+
+
+def _milliseconds(moment: str) -> int:
+    return int(datetime.fromisoformat(moment).timestamp() * 1000)
