@@ -14,7 +14,7 @@ from pipeline.errors import PipelineError, RequestError, brief, nearest, suggest
 
 def explain(error: Exception) -> PipelineError:
     chain: list[BaseException] = [error]
-    while cause := chain[-1].__cause__:
+    while cause := chain[-1].__cause__ or chain[-1].__context__:
         chain.append(cause)
     if ours := next((link for link in chain if isinstance(link, PipelineError)), None):
         return ours
@@ -25,11 +25,16 @@ def explain(error: Exception) -> PipelineError:
     omega = next((link for link in chain if isinstance(link, OmegaConfBaseException)), None)
     if isinstance(omega, ConfigAttributeError | ConfigKeyError) and omega.full_key:
         key, parent = str(omega.full_key), omega.parent_node
+        if key == "experiment":
+            return RequestError(f"{place}Make `# @package _global_` the file's first line.")
         prefix = key.removesuffix(str(omega.key))
         siblings = [f"{prefix}{name!s}" for name in parent] if isinstance(parent, DictConfig) else []
         return RequestError(place + str(unknown_key(key, siblings)))
     if omega is not None:
         key = str(omega.full_key or "")
+        for group, schemas in GROUP_SCHEMAS.items():
+            if any(f"not a subclass of {schema.__name__}" in str(omega) for schema in schemas.values()):
+                key = group
         if key in GROUP_SCHEMAS:
             return RequestError(
                 f"{place}`{key}` is a config group. Put `- override /{key}: NAME` in the defaults list."

@@ -1,6 +1,5 @@
 """Hydra's config loader, with our search path, checks and error messages."""
 
-import copy
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
@@ -64,6 +64,7 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, config_dir: Path | None, vault: Vault, sweep_name: str) -> None:
         self._config_dir, self._vault, self._sweep_name = config_dir, vault, sweep_name
         self.check_values = True
+        self._last: tuple[list[str], DictConfig] | None = None
         search_path = create_config_search_path(f"file://{BUNDLED}")
         if config_dir:
             if not config_dir.is_dir():
@@ -80,7 +81,7 @@ class Loader(ConfigLoaderImpl):
         _register_indexed_devices(overrides)
         self._check_primary(config_name)
         try:
-            config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+            config = self._compose(config_name, overrides, run_mode, *args, **kwargs)
             if OmegaConf.get_type(config) is not RunConfig:
                 raise RequestError(
                     f"{config_name}.yaml does not build on the bundled config. Start it with "
@@ -90,6 +91,7 @@ class Loader(ConfigLoaderImpl):
                 return config
             self._place_outputs(config)
             if run_mode is RunMode.MULTIRUN:
+                self._last = None
                 _register_indexed_devices([f"device={OmegaConf.select(config, 'hydra.sweeper.params.device')}"])
                 self._hide_secrets(config)
             else:
@@ -97,6 +99,19 @@ class Loader(ConfigLoaderImpl):
                     checked(config, self.get_group_options("engine"))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise explain(error) from error
+        return config
+
+    def _compose(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> DictConfig:
+        """Composing is most of the start-up time, and one run asks for the same config three times."""
+        if self._last and self._last[0] == overrides:
+            parsed = OverridesParser.create().parse_overrides(overrides)
+            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
+            return self._last[1]
+        config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+        if not self.check_values:
+            self._last = (list(overrides), config)
         return config
 
     def _check_primary(self, config_name: str | None) -> None:
@@ -114,7 +129,8 @@ class Loader(ConfigLoaderImpl):
         if hydra.job.chdir:
             raise RequestError("hydra.job.chdir would change what your relative paths mean. Leave it off.")
         hydra.run.dir = str(user_path(hydra.run.dir))
-        hydra.sweep.dir = str(user_path(hydra.sweep.dir) / self._sweep_name)
+        if not hydra.sweep.dir.endswith(self._sweep_name):
+            hydra.sweep.dir = str(user_path(hydra.sweep.dir) / self._sweep_name)
 
     def _hide_secrets(self, config: DictConfig) -> None:
         """The sweeper saves this config as multirun.yaml. Each job's own is composed afresh."""
@@ -126,12 +142,13 @@ class Loader(ConfigLoaderImpl):
 
 @contextmanager
 def _as_current(config: DictConfig) -> Iterator[None]:
-    """Let `${hydra:...}` resolve before the job has started."""
+    """Let `${hydra:...}` resolve before the job has started. Hydra sets these three again when it does."""
     holder = HydraConfig.instance()
-    before, trial = holder.cfg, copy.deepcopy(config)
-    trial.hydra.job.num = trial.hydra.job.id = 0
-    trial.hydra.runtime.output_dir = trial.hydra.run.dir
-    holder.set_config(trial)
+    before, hydra = holder.cfg, config.hydra
+    with flag_override(hydra, "readonly", False):
+        hydra.job.num = hydra.job.id = 0
+        hydra.runtime.output_dir = hydra.run.dir
+    holder.cfg = OmegaConf.create({"hydra": OmegaConf.to_container(hydra)})  # type: ignore[assignment]
     try:
         yield
     finally:

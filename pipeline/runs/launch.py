@@ -111,13 +111,19 @@ class Launch:
 
     def wants_sweep(self) -> bool:
         """An experiment file can ask for one with `hydra.mode: MULTIRUN`."""
-        return self.sweeping or self.compose(RunMode.MULTIRUN).hydra.mode is RunMode.MULTIRUN
+        if self.sweeping:
+            return True
+        self.loader.check_values = False
+        try:
+            return self.compose(RunMode.MULTIRUN).hydra.mode is RunMode.MULTIRUN
+        finally:
+            self.loader.check_values = True
 
     def run(self) -> RunRecord:
         _make_folder(self.compose().hydra.run.dir)
         with Tracker() as tracker:
             runner = JobRunner(self._import_paths, tracker)
-            self.hydra.run(self.config_name, runner, [*self.overrides, "hydra.mode=RUN"], with_log_configuration=False)
+            self.hydra.run(self.config_name, runner, list(self.overrides), with_log_configuration=False)
         if runner.error:
             raise runner.error
         assert runner.record is not None

@@ -58,7 +58,7 @@ class Repository:
     def fetch(self, names: Sequence[str]) -> Path:
         """The snapshot's folder, named after its commit, with at least these files in it."""
         if missing := [name for name in names if not (self.folder / name).exists()]:
-            log.info("downloading %s (%.0f MB)", self.repo, sum(self.sizes[name] for name in missing) / 1e6)
+            log.info("downloading %s (%.1f MB)", self.repo, sum(self.sizes[name] for name in missing) / 1e6)
             with self._explained():
                 for name in missing:
                     hub.hf_hub_download(self.repo, name, revision=self.folder.name, token=self.token)
@@ -101,8 +101,9 @@ class Repository:
             refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
             if isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404):
                 raise RequestError(
-                    f"Hub repository {self.repo} was not found, or is private or gated (HTTP "
-                    f"{refusal.response.status_code}). Check model.repo; for access set HF_TOKEN or model.token."
+                    f"Hub repository {self.repo} (revision {self.revision}) was not found, or is private or gated "
+                    f"(HTTP {refusal.response.status_code}). Check model.repo and model.revision; "
+                    "for access set HF_TOKEN or model.token."
                 ) from error
             raise RunError(
                 f"{self.repo} is not in the local cache, and the download failed: {brief(refusal or error)}. "

@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+from pipeline.config.check import checked
+from pipeline.config.secrets import Secrets
+from pipeline.runs.launch import Launch
+
+
+@pytest.mark.parametrize(
+    "key", ["token", "hf_token", "apiKey", "DB_PASSWORD", "aws_secret_access_key", "Authorization"]
+)
+def test_secret_keys_are_masked(key):
+    assert Secrets().mask_config({"a": {key: "x"}}) == {"a": {key: "***"}}
+
+
+def test_ordinary_keys_stay_readable():
+    config = {"max_new_tokens": 8, "pad_token": "[PAD]", "start_token": 1, "tokenizer": "t", "token": None}
+    assert Secrets.found_in(config).mask_config(config) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("postgresql://me:p@ss/w0rd@db:5432/x", "postgresql://me:***@db:5432/x"),
+        ("https://host/model?token=abc&v=1", "https://host/model?token=***&v=1"),
+        ("http://host:5000/models/a@champion", "http://host:5000/models/a@champion"),
+        ("models:/name@alias", "models:/name@alias"),
+    ],
+)
+def test_passwords_in_uris(text, masked):
+    assert Secrets().mask_text(text) == masked
+
+
+def test_a_copy_under_another_key_is_masked():
+    config = {"token": "long-secret", "name": "run long-secret"}
+    assert Secrets.found_in(config).mask_config(config)["name"] == "run ***"
+
+
+def test_hydra_gets_references_and_the_run_gets_values():
+    given = ["model.token=s#cret1", "tracking.uri=http://me:s3cret2@127.0.0.1:1", "tracking.tags={password:123456}"]
+    with Launch(given) as launch:
+        assert not any(secret in str(launch.overrides) for secret in ("s#cret1", "s3cret2", "123456"))
+        config = checked(launch.compose())
+    assert (config["model"]["token"], config["tracking"]["tags"]) == ("s#cret1", {"password": 123456})
+    assert config["tracking"]["uri"] == "http://me:s3cret2@127.0.0.1:1"
+    assert not [name for name in os.environ if name.startswith("PIPELINE_SECRET")]

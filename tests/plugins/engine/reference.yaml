@@ -1,0 +1,2 @@
+_target_: outside.ReferenceEngine
+fault: null

@@ -1,0 +1,62 @@
+"""A user's own pieces. The tests load this folder with --config-dir."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from pipeline import Engine, Session
+
+
+class ReferenceEngine(Engine):
+    """onnx's own evaluator, with a fault that can be set off in the timed process."""
+
+    name = "reference"
+    package = "onnx"
+
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    def open(self, model, target):
+        return ReferenceSession(model, self.fault)
+
+
+class ReferenceSession(Session):
+    def __init__(self, model, fault):
+        from onnx.reference import ReferenceEvaluator
+
+        self.evaluator, self.fault = ReferenceEvaluator(str(model.path)), fault
+
+    def run(self, feeds):
+        if self.fault:
+            misbehave(None, self.fault)
+        return dict(zip(self.evaluator.output_names, self.evaluator.run(None, feeds), strict=True))
+
+
+def count_inputs(context, scale=1):
+    with context.build.open() as graph:
+        context.record.metrics["inputs"] = scale * len(graph.inputs)
+
+
+def list_imports(context):
+    context.record.data["imported"] = sorted({"torch", "transformers", "mlflow"} & set(sys.modules))
+
+
+def leak(context):
+    print("connecting with", context.config.tracking.tags.api_token)
+    raise ValueError(f"refused {context.config.tracking.tags.api_token}")
+
+
+def misbehave(context, fault):
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+    if fault == "raise":
+        raise ValueError("the model is on fire")
+    if fault == "segfault":
+        ctypes.string_at(0)
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    Path("hanging").touch()
+    time.sleep(300)

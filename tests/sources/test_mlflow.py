@@ -1,0 +1,51 @@
+import mlflow
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from pipeline import GraphBuilder, RequestError
+from pipeline.sources.mlflow import MlflowSource
+from tests.makers import WEIGHT, affine_onnx, mlp
+
+X = np.ones((2, 4), np.float32)
+# Left to itself, MLflow works out the requirements by loading the model in a subprocess.
+QUICKLY = {"pip_requirements": []}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registry")
+    mlflow.set_tracking_uri(uri := f"sqlite:///{folder}/mlflow.db")
+    mlflow.set_experiment(experiment_id=mlflow.create_experiment("models", folder.as_uri()))
+    yield uri
+    mlflow.set_tracking_uri(None)
+
+
+def answer(store, uri, trust=False):
+    model = MlflowSource(uri=uri, tracking_uri=store, trust=trust).load()
+    with GraphBuilder("onnxruntime" if model.format == "onnx" else "torch").use_cpu().build(model).open() as graph:
+        return next(iter(graph.run({graph.inputs[0].name: X}).values()))
+
+
+def test_onnx_by_run_version_and_moving_alias(store):
+    for factor in (1, 2):
+        with mlflow.start_run() as run:
+            model = onnx.load(affine_onnx("net.onnx", weight=WEIGHT * factor))
+            mlflow.onnx.log_model(model, name="net", registered_model_name="net", **QUICKLY)
+        mlflow.MlflowClient().set_registered_model_alias("net", "best", factor)
+        for uri in (f"runs:/{run.info.run_id}/net", f"models:/net/{factor}", "models:/net@best", "models:/net/latest"):
+            np.testing.assert_allclose(answer(store, uri), X @ WEIGHT * factor, rtol=1e-6)
+    with pytest.raises(RequestError, match="Cannot fetch models:/net/9"):
+        answer(store, "models:/net/9")
+
+
+def test_the_pytorch_flavour(store):
+    module = mlp()
+    with mlflow.start_run():
+        exported = mlflow.pytorch.log_model(module, name="a", input_example=X, serialization_format="pt2", **QUICKLY)
+        pickled = mlflow.pytorch.log_model(module, name="b", serialization_format="pickle", **QUICKLY)
+    with pytest.raises(RequestError, match=r"model.trust=true"):
+        answer(store, pickled.model_uri)
+    for got in (answer(store, exported.model_uri), answer(store, pickled.model_uri, trust=True)):
+        np.testing.assert_allclose(got, module(torch.from_numpy(X)).detach(), atol=1e-6)
