@@ -5,6 +5,7 @@ defaults:
   - device: auto
   - engine: auto
   - model: minilm
+  - task: auto
   - job: benchmark
   - tracking: mlflow
   - experiment: null

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pipeline.api import sweep as sweep
     from pipeline.build.builder import GraphBuilder as GraphBuilder
     from pipeline.build.graph import Graph as Graph
+    from pipeline.data.rows import Rows as Rows
     from pipeline.devices.device import Device as Device
     from pipeline.devices.device import DeviceId as DeviceId
     from pipeline.devices.device import DeviceType as DeviceType
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from pipeline.runs.context import RunContext as RunContext
     from pipeline.runs.record import RunRecord as RunRecord
     from pipeline.sources.base import Source as Source
+    from pipeline.tasks.base import Encoded as Encoded
+    from pipeline.tasks.base import RowError as RowError
+    from pipeline.tasks.base import Task as Task
 
 _EXPORTS = {
     "api": ["run", "sweep"],
@@ -49,6 +53,8 @@ _EXPORTS = {
     "runs.context": ["RunContext"],
     "runs.record": ["RunRecord"],
     "sources.base": ["Source"],
+    "tasks.base": ["Encoded", "RowError", "Task"],
+    "data.rows": ["Rows"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULES)

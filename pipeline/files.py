@@ -17,9 +17,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yield a draft that becomes `path` in one step, so no reader sees half a file."""
-    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    draft = (drafts or path.parent) / f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         yield draft
         with draft.open("rb") as written:

@@ -3,12 +3,15 @@
 import logging
 
 from pipeline.build.builder import GraphBuilder, prove_it_opens
+from pipeline.build.inputs import InputHints
 from pipeline.config.targets import instantiate
 from pipeline.devices.choice import DeviceRequest
 from pipeline.devices.cpu import usable_cores
 from pipeline.engines.base import Engine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import RequestError
+from pipeline.files import user_path
+from pipeline.models.reader import with_side_files
 from pipeline.runs.context import RunContext
 
 log = logging.getLogger(__name__)
@@ -16,16 +19,25 @@ log = logging.getLogger(__name__)
 
 def load(context: RunContext) -> None:
     # Refusals that need no model come first, so that nobody waits for a download to hear them.
-    _builder(context).check()
+    _builder(context, InputHints()).check()
+    if data := context.data:
+        context.record.data.update(source="file", path=str(data.path), rows=data.rows, sha256=data.sha256)
     context.job.check(context)
-    model = context.model = instantiate(context.config.model, "model").load()
+    task = instantiate(context.config.task, "task")
+
+    model = instantiate(context.config.model, "model").load()
+    if assets := context.config.model.get("assets"):
+        model = with_side_files(model, "assets", user_path(assets))
     context.record.model.update(
         name=model.name, source=model.source, format=model.format, sha256=model.sha256, revision=model.revision
     )
+    context.task, context.model = task.for_model(model)
+    context.record.task.update(name=context.prepared_task.name if data else context.task.name)
 
 
 def build(context: RunContext) -> None:
-    built = context.build = _builder(context).build(context.model)
+    builder = _builder(context, context.hints).with_samples(lambda: context.samples, context.data is not None)
+    built = context.build = builder.build(context.model)
     record, target = context.record, built.target
     prove_it_opens(built)
     record.device.update(resolved=str(target.device), name=built.device.name, reason=built.device.reason)
@@ -47,15 +59,15 @@ def execute(context: RunContext) -> None:
     context.job.run(context)
 
 
-def _builder(context: RunContext) -> GraphBuilder:
+def _builder(context: RunContext, hints: InputHints) -> GraphBuilder:
     config = context.config
     device = DeviceRequest(**config.device)
     context.record.device.update(requested=str(device))
     settings = {
         "threads": config.threads,
         "precision": config.precision,
-        "shapes": config.data.shapes,
-        "dtypes": config.data.dtypes,
+        "shapes": hints.shapes,
+        "dtypes": hints.dtypes,
         "parity": config.parity,
     }
     return GraphBuilder(_engines(context)).with_config(settings).use_device(device)

@@ -69,3 +69,14 @@ def quick(net):
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     return makers.bert_folder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def sentiment(tmp_path_factory):
+    labels = {0: "NEGATIVE", 1: "NEUTRAL", 2: "POSITIVE"}
+    return makers.bert_folder(tmp_path_factory.mktemp("sentiment"), "BertForSequenceClassification", id2label=labels)
+
+
+@pytest.fixture(scope="session")
+def resnet(tmp_path_factory):
+    return makers.resnet_folder(tmp_path_factory.mktemp("resnet"))

@@ -4,6 +4,7 @@ import socket
 import string
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -52,6 +53,56 @@ def bert_folder(folder, head="BertModel", **settings):
     tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=64)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def predict(model, data, *overrides, output="out.parquet"):
+    """The predict job, stage by stage, in this process. Returns the output's columns and the record."""
+    import pyarrow.parquet
+
+    from pipeline.config.check import checked
+    from pipeline.config.targets import stage_order
+    from pipeline.runs.launch import Launch
+    from pipeline.runs.record import sections
+    from pipeline.runs.worker import run_stages
+
+    source = [f"model={model}"] if isinstance(model, str) else ["model=files", f"model.path={model}"]
+    given = [*source, "job=predict", f"data.path={data}", f"job.output={output}", "device=cpu", "tracking=none"]
+    with Launch([*given, "job.overwrite=true", *overrides]) as launch:
+        config = checked(launch.compose())
+    record = RunRecord()
+    with mock.patch("pipeline.jobs.predict.job.in_fresh_process", lambda function, plan, threads: function(plan)):
+        run_stages(sections(config), stage_order(config["stages"]), record)
+    return pyarrow.parquet.read_table(output).to_pydict() if output.endswith(".parquet") else None, record
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Path(name)
+
+
+def cosines(left, right):
+    left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
+    return (left * right).sum(axis=1) / np.linalg.norm(left, axis=1) / np.linalg.norm(right, axis=1)
+
+
+def resnet_folder(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    labels = dict(enumerate(["cat, house cat", "dog", "crane", "crane"]))
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], id2label=labels)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(folder)
+    return folder
+
+
+def photo(seed, size=(60, 40)):
+    """Smooth, and unlike itself when turned."""
+    from PIL import Image
+
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (3, 3, 3), np.uint8)).resize(size)
 
 
 def records(root="outputs"):

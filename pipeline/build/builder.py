@@ -2,19 +2,23 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.build.build import Build
 from pipeline.build.export import export_to_onnx
+from pipeline.build.gate import Gate
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import complete_specs
+from pipeline.build.samples import Samples, SyntheticSamples
 from pipeline.build.settings import BuildSettings
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Engine, Target
+from pipeline.engines.onnxruntime import OnnxRuntimeEngine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import ConversionError, PipelineError, RequestError, UnavailableError, UnsupportedError
 from pipeline.models.model import TORCH_FORMATS, Format, Model
@@ -32,6 +36,8 @@ class GraphBuilder:
         self._device = DeviceRequest()
         self._providers: list[Any] = []
         self._config: Any = {}
+        self._samples: Callable[[], Samples] | None = None
+        self._has_data = False
         self._settings = BuildSettings()
 
     def with_config(self, config: Any) -> Self:
@@ -41,6 +47,11 @@ class GraphBuilder:
     def with_providers(self, providers: Sequence[Any]) -> Self:
         """ONNX Runtime's execution providers, best first. The first one decides the device."""
         self._providers = list(providers)
+        return self
+
+    def with_samples(self, samples: Callable[[], Samples], from_data: bool) -> Self:
+        """What to verify a build on, in place of noise. `samples` is called only if something needs verifying."""
+        self._samples, self._has_data = samples, from_data
         return self
 
     def use_device(self, device: Device | DeviceRequest | str) -> Self:
@@ -143,12 +154,25 @@ class GraphBuilder:
         engine.check_options()
         threads = usable_cores() if settings.threads == "auto" else int(settings.threads)
         target = Target(device.device, model.precision, threads)
+        build = Build(model, complete_specs(model, settings.hints), engine, reason, target, device)
         if model.format in engine.formats:
-            return Build(model, complete_specs(model, settings.hints), engine, reason, target, device)
-        exported = export_to_onnx(model, settings.hints)
+            return build
+        samples = self._samples or (lambda: SyntheticSamples(complete_specs(model, settings.hints), settings.hints))
+        exported = export_to_onnx(model, settings.hints, samples)
         exported.parity.enforce(settings.limits, f"The ONNX export of {model.name}")
-        inputs = exported.model.inputs
-        return Build(exported.model, inputs, engine, reason, target, device, exported.cache_hit, exported.parity)
+        build = replace(
+            build,
+            model=exported.model,
+            inputs=exported.model.inputs,
+            cache_hit=exported.cache_hit,
+            parity=exported.parity,
+        )
+        if self._has_data:
+            reference = replace(build, engine=OnnxRuntimeEngine({"graph_optimization_level": "none"}))
+            parity = Gate(reference, samples(), target.device, lowered=False).measure(build)
+            parity.enforce(settings.limits, model.name)
+            build = replace(build, parity=parity)
+        return build
 
 
 def takes(engine: Engine, model_format: Format) -> bool:
@@ -157,8 +181,7 @@ def takes(engine: Engine, model_format: Format) -> bool:
 
 def prove_it_opens(build: Build) -> None:
     """Open the graph once, so that a model the engine rejects fails in the build stage."""
-    engine = build.engine
-    key = key_of("opens", build.model.sha256, engine.name, engine.version(), engine.options, build.target.device)
+    key = key_of("opens", build.identity(), build.device)
     cached_fact(key, lambda: build.open().close())
 
 

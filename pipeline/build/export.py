@@ -1,12 +1,14 @@
 """A torch model as ONNX: exported once, verified against its source, and cached."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from pipeline.build.inputs import InputHints
 from pipeline.build.parity import Parity
+from pipeline.build.samples import Samples
 from pipeline.cache.store import cached_folder, key_of
 from pipeline.files import read_json, write_json
 from pipeline.models.model import Format, Model
@@ -26,12 +28,14 @@ class Converted:
     cache_hit: bool
 
 
-def export_to_onnx(source: Model, hints: InputHints) -> Converted:
+def export_to_onnx(source: Model, hints: InputHints, samples: Callable[[], Samples]) -> Converted:
     def fill(folder: Path) -> None:
         log.info("exporting %s to ONNX (once; the result is cached)", source.name)
         from pipeline.build.torch_export import export_and_verify
 
-        write_json(folder / "parity.json", export_and_verify(source, hints, folder / "model.onnx").to_record())
+        real = found if (found := samples()).origin != "synthetic" else None
+        parity = export_and_verify(source, hints, real, folder / "model.onnx")
+        write_json(folder / "parity.json", parity.to_record())
 
     tools = [version(package) for package in ("onnx", "onnxscript")]
     key = key_of("export", EXPORT_VERSION, torch_identity(source), tools, hints.shapes, hints.dtypes)

@@ -15,9 +15,13 @@ from pipeline.models.model import BATCH, Arrays, TensorSpec
 
 
 class Graph:
+    #: Once true, this process's peak memory is no longer that of the next graph alone.
+    ever_opened = False
+
     def __init__(
         self, session: Session, inputs: Sequence[TensorSpec], target: Target, engine: str, metadata: Any = None
     ) -> None:
+        Graph.ever_opened = True
         self._session: Session | None = session
         self._outputs = tuple(session.outputs)
         self.inputs = tuple(session.inputs or inputs)
@@ -75,14 +79,14 @@ class Graph:
         self.close()
 
 
-def conform(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
+def conform(spec: TensorSpec, value: ArrayLike, shown: TensorSpec | None = None) -> NDArray[Any]:
     """`value` with the input's type, in contiguous memory. A cast may round a float, but never alters an integer."""
-    array = np.asarray(value)
+    array, shown = np.asarray(value), shown or spec
     if spec.shape is not None and (
         array.ndim != len(spec.shape)
         or any(isinstance(axis, int) and axis != size for axis, size in zip(spec.shape, array.shape, strict=True))
     ):
-        raise RequestError(f"Got shape {list(array.shape)}, but the model takes {spec}.")
+        raise RequestError(f"Got shape {list(array.shape)}, but the model takes {shown}.")
     # A module that names no shape names no type either: integers may well be indices.
     if spec.shape is None and array.dtype.kind in "iub":
         return np.asarray(array, order="C")
@@ -90,13 +94,13 @@ def conform(spec: TensorSpec, value: ArrayLike) -> NDArray[Any]:
     if array.dtype == dtype:
         return np.asarray(array, order="C")
     if (array.dtype.kind in "OUS") != (dtype.kind == "O"):
-        raise RequestError(f"Got {array.dtype.name} values, but the model takes {spec}.")
+        raise RequestError(f"Got {array.dtype.name} values, but the model takes {shown}.")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype, order="C")
     if dtype.kind in "iubf":
         lost = np.isinf(cast) & np.isfinite(array) if dtype.kind == "f" else cast != array
         if lost.any():
-            raise RequestError(f"The value {array[lost].flat[0]} does not fit the model's input {spec}.")
+            raise RequestError(f"The value {array[lost].flat[0]} does not fit the model's input {shown}.")
     return cast
 
 

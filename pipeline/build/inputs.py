@@ -39,13 +39,16 @@ def complete_specs(model: Model, hints: InputHints) -> tuple[TensorSpec, ...]:
     return tuple(_complete(spec, hints, floating) for spec in model.inputs)
 
 
-def batch_size_of(specs: Sequence[TensorSpec], hints: InputHints, requested: int | None) -> int:
+def fixed_batch_of(specs: Sequence[TensorSpec]) -> int | None:
     """The first axis of the first input is the batch."""
-    first = next((spec for spec in specs if spec.shape), None)
-    fixed = first.fixed_batch if first else 1
+    return next((spec.fixed_batch for spec in specs if spec.shape), None)
+
+
+def batch_size_of(specs: Sequence[TensorSpec], hints: InputHints, requested: int | None) -> int:
+    fixed = fixed_batch_of(specs)
     if fixed and requested not in (None, fixed):
         raise RequestError(
-            f"The model's batch size is fixed at {fixed} ({first}), so batch_size={requested} cannot run. "
+            f"The model's batch size is fixed at {fixed}, so batch_size={requested} cannot run. "
             f"Use batch_size={fixed}, or export it with a dynamic first axis."
         )
     hinted = (hints.shapes[s.name][0] for s in specs if hints.shapes.get(s.name) and not s.fixed_batch)

@@ -1,5 +1,6 @@
 """Is a converted model's answer the same as its source's?"""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -20,39 +21,76 @@ class Parity:
     rows: int
     #: Where the rows came from.
     samples: str
+    #: For a classifier, the share of rows with the same top class.
+    agreement: float | None = None
 
-    def enforce(self, limits: ParityConfig, what: str) -> None:
-        if self.max_error > limits.max_error:
+    def shortfall(self, limits: ParityConfig, lowered: bool = False) -> str | None:
+        """How this misses the limit that applies to it, if it does."""
+        if not lowered and self.max_error > limits.max_error:
+            found = f"the largest error is {self.max_error:.2g} of the largest value"
+            return f"{found}, and parity.max_error is {limits.max_error:g}"
+        if lowered and self.agreement is not None and self.agreement < limits.min_agreement:
+            return f"top-1 agreement is {self.agreement:.3f}, and parity.min_agreement is {limits.min_agreement:g}"
+        if lowered and self.agreement is None and self.cosine < limits.min_cosine:
+            return f"the mean cosine is {self.cosine:.6g}, and parity.min_cosine is {limits.min_cosine:g}"
+        return None
+
+    def enforce(self, limits: ParityConfig, what: str, lowered: bool = False) -> None:
+        if shortfall := self.shortfall(limits, lowered):
+            fix = "a higher precision" if lowered else "engine=torch"
             raise RunError(
-                f"{what} differs from its source: the largest error is {self.max_error:.2g} of the largest value, "
-                f"and parity.max_error is {limits.max_error:g}. Use engine=torch, or raise the limit."
+                f"{what} differs from its source on {self.rows} {self.samples} rows: {shortfall}. "
+                f"Use {fix}, or loosen the limit."
             )
 
     def to_record(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
-def compare(expected: Sequence[Arrays], actual: Sequence[Arrays], samples: str) -> Parity:
-    errors, rows = [], 0
-    cosines: dict[str, list[float]] = {}
+def compare(expected: Sequence[Arrays], actual: Sequence[Arrays], samples: str, classifies: bool = False) -> Parity:
+    errors, largest = defaultdict[str, float](float), defaultdict[str, float](float)
+    cosines, agreements = defaultdict[str, list[float]](list), list[bool]()
     for reference, candidate in zip(expected, actual, strict=True):
         for name in reference:
-            wanted, got = (np.atleast_1d(np.asarray(side[name], np.float64)) for side in (reference, candidate))
-            if wanted.shape != got.shape:
-                raise RunError(
-                    f"Output '{name}' has shape {list(got.shape)}, where the source gives {list(wanted.shape)}."
-                )
-            finite = np.isfinite(wanted)
-            if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-                raise RunError(f"Output '{name}' has NaN or infinity where the source does not. Use engine=torch.")
-            if finite.any():
+            wanted, got = _comparable(name, reference[name], candidate[name])
+            if classifies:
+                agreements.extend(wanted.argmax(axis=1) == got.argmax(axis=1))
+            if (finite := np.isfinite(wanted)).any():
                 wanted, got = np.where(finite, wanted, 0), np.where(finite, got, 0)
-                errors.append(float(np.abs(wanted - got).max() / (np.abs(wanted).max() or 1)))
-                cosines.setdefault(name, []).extend(row_cosines(wanted, got))
-        rows += len(np.atleast_1d(next(iter(reference.values()))))
+                errors[name] = max(errors[name], float(np.abs(wanted - got).max()))
+                largest[name] = max(largest[name], float(np.abs(wanted).max()))
+                cosines[name].extend(row_cosines(wanted, got))
     if not errors:
         raise RunError("The source gives no finite value on the test inputs, so nothing can be verified.")
-    return Parity(max(errors), min(float(np.mean(values)) for values in cosines.values()), rows, samples)
+    return Parity(
+        max_error=max(errors[name] / (largest[name] or 1) for name in errors),
+        cosine=min(float(np.mean(values)) for values in cosines.values()),
+        rows=sum(len(np.atleast_1d(next(iter(reference.values())))) for reference in expected),
+        samples=samples,
+        agreement=float(np.mean(agreements)) if classifies else None,
+    )
+
+
+def _comparable(name: str, *sides: Any) -> tuple[Any, Any]:
+    """Both sides as floats of one shape, with no NaN or infinity that only the build has."""
+    wanted, got = (np.atleast_1d(_map_values(side)) for side in sides)
+    if wanted.shape != got.shape:
+        raise RunError(f"Output '{name}' has shape {list(got.shape)}, where the source gives {list(wanted.shape)}.")
+    if wanted.dtype.kind in "OU":
+        return np.ones(wanted.shape), (wanted == got).astype(np.float64)
+    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        raise RunError(
+            f"Output '{name}' has NaN or infinity where the source does not. Try another precision or engine."
+        )
+    return wanted, got
+
+
+def _map_values(output: Any) -> Any:
+    return (
+        [list(row.values()) if isinstance(row, dict) else row for row in output] if isinstance(output, list) else output
+    )
 
 
 def row_cosines(expected: Any, actual: Any) -> Any:

@@ -1,6 +1,7 @@
 """The export itself, and its check on shapes that the exporter never saw."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,16 @@ from typing import Any
 import torch
 
 from pipeline.build.graph import Graph
-from pipeline.build.inputs import InputHints, batch_size_of, complete_specs, sequence_limit, synthetic_inputs
+from pipeline.build.inputs import (
+    InputHints,
+    batch_size_of,
+    complete_specs,
+    fixed_batch_of,
+    sequence_limit,
+    synthetic_inputs,
+)
 from pipeline.build.parity import Parity, compare
+from pipeline.build.samples import Samples
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Target
@@ -23,6 +32,7 @@ from pipeline.models.torch_module import TorchModule, load_module
 # (batch, sequence). An example size of 0 or 1 would freeze its axis, and equal sizes would tie two axes.
 EXAMPLE = (3, 11)
 CHECKS = ((1, 7), (4, 29), (2, 150))
+REAL_ROWS = 16
 OPSET = 20
 
 
@@ -36,7 +46,7 @@ class _Positional(torch.nn.Module):
         return tuple(self.source(dict(zip(names, tensors, strict=True))).values())
 
 
-def export_and_verify(model: Model, hints: InputHints, path: Path) -> Parity:
+def export_and_verify(model: Model, hints: InputHints, samples: Samples | None, path: Path) -> Parity:
     source = load_module(model)
     specs = complete_specs(model, hints)
     cases = _cases(source, specs, hints)
@@ -52,6 +62,8 @@ def export_and_verify(model: Model, hints: InputHints, path: Path) -> Parity:
                 f"{model.name} fails on {shapes}: {brief(error)}. Check data.shapes and data.dtypes."
             ) from error
     (example, example_outputs), *checks = cases
+    real = _accepted(source, samples.checks(REAL_ROWS, Device.cpu(), calibrated=False)) if samples else []
+    checks += real
     if not example_outputs:
         raise RequestError(f"{model.name} returns no tensor. Return a tensor, or a tuple or dict of them.")
     try:
@@ -67,24 +79,28 @@ def export_and_verify(model: Model, hints: InputHints, path: Path) -> Parity:
         raise ConversionError(
             f"{model.name} cannot be exported to ONNX: {brief(cause)}. Use engine=torch, which needs no export."
         ) from error
-    return compare([outputs for _, outputs in checks], actual, samples="synthetic")
+    return compare([outputs for _, outputs in checks], actual, samples.origin if samples and real else "synthetic")
 
 
 def _cases(source: TorchModule, specs: Sequence[TensorSpec], hints: InputHints) -> list[tuple[Arrays, Arrays]]:
     """Inputs and the source's outputs, example first, for each of our shapes that the source takes."""
-    fixed = next((spec.fixed_batch for spec in specs if spec.shape), None)
-    cases = []
+    fixed = fixed_batch_of(specs)
+    candidates = []
     for seed, (batch, sequence) in enumerate((EXAMPLE, *CHECKS)):
         sized = replace(
             hints,
             sequence_length=min(sequence, sequence_limit(specs) or sequence),
             shapes={name: shape for name, shape in hints.shapes.items() if not _is_tokens(specs, name)},
         )
-        inputs = synthetic_inputs(specs, sized, fixed or batch, seed, padded=True)
-        try:
+        candidates.append(synthetic_inputs(specs, sized, fixed or batch, seed, padded=True))
+    return _accepted(source, candidates)
+
+
+def _accepted(source: TorchModule, candidates: list[Arrays]) -> list[tuple[Arrays, Arrays]]:
+    cases = []
+    for inputs in candidates:
+        with suppress(Exception):
             cases.append((inputs, _run(source, inputs)))
-        except Exception:
-            continue
     return cases
 
 

@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has left. Keep Python's last flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        print(f"error: {error}. Check the disk's free space and the folder's permissions.", file=sys.stderr)
+        return 1
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -42,11 +45,16 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     log = logging.getLogger("pipeline")
     log.setLevel(logging.INFO)
-    log.handlers, log.propagate = [logging.StreamHandler(sys.stderr)], False
 
+    from pipeline.cli.progress import StatusHandler
     from pipeline.cli.run import main as run_main
 
-    return run_main(arguments)
+    status = StatusHandler()
+    log.handlers, log.propagate = [status], False
+    try:
+        return run_main(arguments)
+    finally:
+        status.end_bar()
 
 
 def _report(error: PipelineError) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pipeline.cli.terminal import figure, print_table, short_path
 from pipeline.runs.record import RunRecord
@@ -29,10 +30,12 @@ def _shapes(record: RunRecord) -> str:
 
 SETTINGS: dict[str, Column] = {
     "model": lambda record: str(record.model.get("name", "")),
+    "task": lambda record: str(record.task.get("name", "")) if "path" in record.data else "",
     "engine": lambda record: str(record.engine.get("name", "")),
     "device": lambda record: str(record.device.get("resolved", "")),
     "precision": lambda record: str(record.engine.get("precision", "")),
     "threads": lambda record: str(record.engine.get("threads", "")),
+    "streams": lambda record: str(record.engine.get("streams", "")),
     "batch_size": lambda record: str(record.engine.get("batch_size", "")),
     "input": _shapes,
 }
@@ -43,6 +46,8 @@ FIGURES: dict[str, Column] = {
     "first ms": _metric("first_call_ms"),
     "rows/s": _metric("throughput_per_s"),
     "peak MB": _metric("peak_rss_mb"),
+    "accuracy": _metric("accuracy"),
+    "macro F1": _metric("macro_f1"),
     "error": _parity,
 }
 
@@ -77,6 +82,13 @@ def print_summary(records: Sequence[RunRecord]) -> None:
 def _print_details(record: RunRecord) -> None:
     cached = {"build": " (cached)" if record.build.get("cache_hit") else ""}
     print("Stages:", ", ".join(f"{name} {s.seconds:.1f} s{cached.get(name, '')}" for name, s in record.stages.items()))
+    if "output" in record.data:
+        metrics = record.metrics
+        split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in ("read", "preprocess", "infer", "write"))
+        print(f"Work, summed over threads: {split}; {metrics.predict_s:.2f} s on the clock")
+        counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "resumed")}
+        notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
+        print(f"Wrote {short_path(Path(record.data.output))}: {metrics.rows:,} rows{notes}")
     if record.device.get("reason", "requested") != "requested":
         print(f"Device: {record.device.name}, chosen by {record.device.requested} (`pipeline devices` says why)")
 

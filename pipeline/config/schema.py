@@ -32,6 +32,8 @@ class EngineConfig:
 class SourceConfig:
     _target_: str = REQUIRED
     trust: bool = False
+    #: A folder with the tokenizer, image settings and labels, for a model that comes without them.
+    assets: str | None = None
 
 
 @dataclass
@@ -93,7 +95,40 @@ class BenchmarkConfig:
 
 
 @dataclass
+class PredictConfig:
+    _target_: str = "pipeline.jobs.predict.job.Predict"
+    output: str | None = None
+    overwrite: bool = False
+    on_error: str = field(default="fail", metadata=rule(["fail", "skip"]))
+    escape_formulas: bool = True
+    executor: str = field(default="local", metadata=rule(["local"]))
+
+
+@dataclass
+class TaskConfig:
+    _target_: str = REQUIRED
+    top_k: int = field(default=1, metadata=rule(least=1, whole=True))
+    max_length: int | None = field(default=None, metadata=rule(least=1, whole=True))
+    prompt: str | None = None
+    prompt_name: str | None = None
+    normalize: bool | None = None
+    outputs: Any = None
+
+
+@dataclass
 class DataConfig:
+    path: str | None = None
+    column: Any = None
+    label: str | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    format: str = field(default="auto", metadata=rule(["auto", "csv", "jsonl", "lines", "parquet", "numpy", "images"]))
+    encoding: str | None = None
+    delimiter: str | None = None
+    header_line: int | None = field(default=None, metadata=rule(least=0, whole=True))
+    quoted: bool = True
+    decimal: str = field(default="auto", metadata=rule(["auto", "point", "comma"]))
+    max_cell_bytes: int = field(default=1 << 20, metadata=rule(least=1, most=64 << 20, whole=True))
+    max_pixels: int = field(default=100_000_000, metadata=rule(least=1, whole=True))
     sequence_length: int | None = field(default=None, metadata=rule(least=1, whole=True))
     shapes: dict[str, Any] = field(default_factory=dict)
     dtypes: dict[str, str] = field(default_factory=dict)
@@ -121,6 +156,7 @@ class RunConfig:
     device: Any = REQUIRED
     engine: Any = REQUIRED
     model: Any = REQUIRED
+    task: Any = REQUIRED
     job: Any = REQUIRED
     tracking: Any = REQUIRED
     data: DataConfig = field(default_factory=DataConfig)
@@ -149,6 +185,7 @@ GROUP_SCHEMAS: dict[str, dict[str, type]] = {
         "mlflow": MlflowConfig,
         "python": PythonConfig,
     },
-    "job": {"benchmark": BenchmarkConfig},
+    "task": {"task": TaskConfig},
+    "job": {"benchmark": BenchmarkConfig, "predict": PredictConfig},
     "tracking": {"tracking": TrackingConfig},
 }

@@ -68,6 +68,14 @@ class Engine(ABC):
     @abstractmethod
     def open(self, model: Model, target: Target) -> Session: ...
 
+    def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
+        """Sessions for `count` callers at once, each with `target.threads`. They may share their weights."""
+        return [self.open(model, target) for _ in range(count)]
+
+    def best_streams(self, target: Target) -> int:
+        """How many parallel callers give the highest throughput."""
+        return 1
+
     def probe(self, device: Device) -> str:
         """Really use `device` and return its name, or raise `UnavailableError` with the cause and the fix."""
         if device.type is DeviceType.CPU:

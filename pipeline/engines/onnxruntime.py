@@ -95,6 +95,13 @@ class OnnxRuntimeEngine(Engine):
             self._check_placement(session, target.device)
         return session
 
+    def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
+        # With one thread a session has no pool: each caller does its own work, on shared weights.
+        return [self.open(model, target)] * count if target.threads == 1 else super().open_streams(model, target, count)
+
+    def best_streams(self, target: Target) -> int:
+        return target.threads if target.device.type is DeviceType.CPU else 1
+
     def _start(self, model: str | bytes, target: Target) -> Any:
         ort = _runtime()
         providers = self._providers(target.device)

@@ -6,6 +6,9 @@ from pipeline.runs.context import RunContext
 class Job(ABC):
     """What the execute stage does with a build."""
 
+    #: Whether `batch_size` is the size of every batch, rather than a ceiling.
+    exact_batches = True
+
     def check(self, context: RunContext) -> None:  # noqa: B027 - optional
         """Refuse a wrong request before any model is loaded."""
 

@@ -57,8 +57,7 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
     clock = time.perf_counter_ns
     with ExitStack() as stack:
         start = clock()
-        threads = build.target.threads // plan.streams
-        graphs = [stack.enter_context(build.open(threads)) for _ in range(plan.streams)]
+        graphs = [stack.enter_context(graph) for graph in build.open_streams(plan.streams)]
         opened = clock()
         graphs[0].run(batches[0])
         first_call_ns = clock() - opened

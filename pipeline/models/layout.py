@@ -28,7 +28,8 @@ ASSET = re.compile(
     r"|(vocab|merges)\.txt|[\w.]+\.model|chat_template\.jinja"
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
-PREPROCESSORS = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+PREPROCESSORS = (*TOKENIZER_FILES[:2], "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ def asset_names(names: Collection[str]) -> list[str]:
         return name.endswith(".bin") and name.replace("pytorch_model.bin", "model.safetensors") in names
 
     return [name for name in names if ASSET.fullmatch(name) and not has_safer_twin(name)]
+
+
+def is_pooling_file(name: str) -> bool:
+    """One of the files that sentence-transformers adds to a transformers model."""
+    return name == "modules.json" or "sentence_" in name or "/" in name
 
 
 def companions(entry: Path) -> list[str]:

@@ -88,5 +88,7 @@ class Model:
     factory: Factory | None = None
     #: The folder with the tokenizer, image settings and labels, if there is one.
     assets: Path | None = None
+    #: For a converted model, the folder with the sentence-transformers files of the model it came from.
+    origin: Path | None = None
     #: Load a transformers model without its head, to read hidden states.
     headless: bool = False

@@ -9,8 +9,9 @@ from typing import Any
 
 from pipeline.cache.digest import files_digest
 from pipeline.cache.store import cached_fact, cached_folder, key_of
+from pipeline.errors import RequestError
 from pipeline.files import read_json, user_path
-from pipeline.models.layout import Layout, locate
+from pipeline.models.layout import Layout, asset_names, is_pooling_file, locate, names_in
 from pipeline.models.model import Format, Model, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 
@@ -41,6 +42,19 @@ def read_layout(layout: Layout, trust: bool, **provenance: Any) -> Model:
         return with_torch_signature(model, remember=False)
     headless = model.format is Format.TRANSFORMERS and _pools_hidden_states(model.path)
     return with_torch_signature(replace(model, headless=headless))
+
+
+def with_side_files(model: Model, role: str, folder: Path) -> Model:
+    """Set `assets` or `origin`. Those files decide the answers too, so the digest covers them."""
+    files = {name: folder / name for name in asset_names(names_in(folder))}
+    if role == "origin":
+        files = {name: file for name, file in files.items() if is_pooling_file(name)}
+    if not files:
+        raise RequestError(
+            f"{folder} holds no tokenizer.json, preprocessor_config.json or config.json. Check model.{role}."
+        )
+    changes: dict[str, Any] = {role: folder, "sha256": key_of(model.sha256, files_digest(files))}
+    return replace(model, **changes)
 
 
 def with_torch_signature(model: Model, remember: bool = True) -> Model:

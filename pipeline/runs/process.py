@@ -31,6 +31,10 @@ class Note:
     text: str
 
 
+class Question:
+    """A message whose sender waits for an answer."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The child's last message."""
@@ -122,10 +126,12 @@ class Child:
 def in_fresh_process(function: Callable[..., T], *args: Any, threads: int | None = None) -> T:
     """Call `function` in a new process and wait; its messages go on up to our own parent."""
     # Native pools size themselves on import, before any API call could tell them.
-    env = {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"} if threads else {}
+    env = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
     with Child(function, *args, env=env) as child:
         while not isinstance(message := child.receive(), Outcome):
             tell_parent(message)
+            if isinstance(message, Question):
+                child.send(hear_parent())
     if message.error:
         raise message.error
     return cast(T, message.value)
@@ -148,8 +154,9 @@ def hear_parent() -> Any:
 def as_pipeline_error(error: BaseException) -> PipelineError:
     """Print the traceback, which goes to the run's log, and keep what is safe to pickle and short to read."""
     traceback.print_exception(error)
-    if isinstance(error, PipelineError) and type(error).__module__ == PipelineError.__module__:
-        return error
+    if isinstance(error, PipelineError):
+        # A subclass from elsewhere may not be importable in the parent.
+        return next(kind for kind in type(error).__mro__ if kind.__module__ == PipelineError.__module__)(str(error))  # type: ignore[no-any-return]
     return RunError(f"{type(error).__name__}: {brief(error)}")
 
 

@@ -16,6 +16,7 @@ from pipeline.files import read_json, user_path, write_json
 RECORD_FORMAT = 1
 RECORD_NAME = "result.json"
 LOG_NAME = "run.log"
+PREDICTIONS_NAME = "predictions.parquet"
 
 
 class Section(dict[str, Any]):
@@ -56,6 +57,7 @@ class RunRecord:
     device: Section = field(default_factory=Section)
     engine: Section = field(default_factory=Section)
     model: Section = field(default_factory=Section)
+    task: Section = field(default_factory=Section)
     data: Section = field(default_factory=Section)
     build: Section = field(default_factory=Section)
     stages: Section = field(default_factory=Section)

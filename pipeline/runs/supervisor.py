@@ -17,7 +17,7 @@ from pipeline.config.targets import stage_order
 from pipeline.errors import PipelineError, RunError, UnsupportedError
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.log import Capture, RunLog
-from pipeline.runs.messages import Findings, QuietWanted, StageStarted
+from pipeline.runs.messages import Findings, Progress, QuietWanted, StageStarted
 from pipeline.runs.process import Child, Note, Outcome
 from pipeline.runs.record import LOG_NAME, RunRecord, sections
 from pipeline.tracking.store import Destination
@@ -25,7 +25,7 @@ from pipeline.tracking.tracker import Tracker, TrackingError
 
 log = logging.getLogger(__name__)
 
-WORKER_SECTIONS = ("device", "engine", "model", "data", "build", "stages", "metrics")
+WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics")
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,8 @@ class Supervisor:
                     self._log.write(f"== {name}\n")
                 case Note(level, text):
                     self._note(level, text)
+                case Progress():
+                    log.info("%d of %d rows", message.done, message.total, extra={"progress": message})
                 case Findings(found):
                     for section in WORKER_SECTIONS:
                         getattr(self.record, section).update(sections(self._secrets.mask_config(found[section])))

@@ -2,6 +2,7 @@
 
 import logging
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
+from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import HubConfig
 from pipeline.errors import RequestError, RunError, brief, suggest
+from pipeline.files import read_json_if_present
 from pipeline.models.layout import (
     MODEL_SUFFIXES,
     TRANSFORMERS_WEIGHTS,
@@ -18,10 +21,11 @@ from pipeline.models.layout import (
     choose_entry,
     companions,
     has_own_code,
+    is_pooling_file,
     names_in,
 )
-from pipeline.models.model import Model
-from pipeline.models.reader import read_model
+from pipeline.models.model import Format, Model
+from pipeline.models.reader import read_model, with_side_files
 from pipeline.sources.base import Source
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,27 @@ class HubSource(HubConfig, Source):
             further += [name for name in names if name.endswith(".py")]
         repository.fetch([name for name in further if name in names])
         name = f"{self.repo}/{self.file}" if self.file else self.repo
-        return read_model(folder / entry, self.trust, source="hub", name=name, revision=folder.name)
+        model = read_model(folder / entry, self.trust, source="hub", name=name, revision=folder.name)
+        origin = self._origin(folder) if model.format is Format.ONNX and "modules.json" not in names else None
+        return with_side_files(model, "origin", origin) if origin else model
+
+    def _origin(self, folder: Path) -> Path | None:
+        """Published exports drop the pooling and the length limit, but name the model that has them."""
+        config = read_json_if_present(folder / "config.json")
+        repo, architecture = str(config.get("_name_or_path")), str((config.get("architectures") or [""])[0])
+        if repo == self.repo or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or "Classification" in architecture:
+            return None
+
+        def has_pooling() -> bool:
+            try:
+                return "modules.json" in Repository(repo, token=self.token).sizes
+            except RequestError:
+                return False
+
+        if not cached_fact(key_of("has pooling", repo), has_pooling):
+            return None
+        origin = Repository(repo, token=self.token, refresh=self.refresh)
+        return origin.fetch([name for name in asset_names(origin.sizes) if is_pooling_file(name)])
 
 
 class Repository:

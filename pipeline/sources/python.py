@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.cache.digest import file_digest
+from pipeline.cache.digest import files_digest
 from pipeline.cache.store import key_of
 from pipeline.config.schema import PythonConfig
 from pipeline.files import user_path
@@ -32,8 +32,9 @@ class PythonSource(PythonConfig, Source):
         if factory.path == TINY and not weights:
             # Our own factory depends on nothing but its file, so a warm run need not import torch to name it.
             folder = Path(tiny.__file__).parent
-            sha256 = key_of(file_digest(folder / "encoder.py"), self.kwargs, self.seed)
-            return with_torch_signature(replace(model, name="tiny", sha256=sha256))
+            files = {file.name: file for file in folder.iterdir() if file.is_file()}
+            sha256 = key_of(files_digest(files), self.kwargs, self.seed)
+            return with_torch_signature(replace(model, name="tiny", sha256=sha256, assets=folder))
 
         from pipeline.models.factory import fingerprint
         from pipeline.models.torch_module import load_module

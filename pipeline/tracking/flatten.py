@@ -26,7 +26,7 @@ def tags_of(record: RunRecord) -> dict[str, str]:
         "warnings": "\n".join(record.warnings) or None,
         **{
             name: getattr(record, name)
-            for name in ("error", "device", "engine", "model", "data", "build", "environment")
+            for name in ("error", "device", "engine", "model", "task", "data", "build", "environment")
         },
     }
     tags = _flat(record.config.tracking.tags) | _flat(ours)

@@ -1,21 +1,24 @@
 """Copy records into MLflow. This runs in the tracker's process, and every step can be repeated safely."""
 
 import functools
+import json
 from datetime import datetime
+from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from pipeline.errors import RequestError, brief
 from pipeline.runs.process import as_pipeline_error, hear_parent, tell_parent
-from pipeline.runs.record import RECORD_NAME, RunRecord
+from pipeline.runs.record import PREDICTIONS_NAME, RECORD_NAME, RunRecord, Section
 from pipeline.tracking.flatten import ID_TAG, metrics_of, params_of, run_name, tags_of
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
 STATUSES = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
-# Predictions and other bulk stay on disk.
+# Predictions hold the user's data, which is not ours to send to a shared server.
+KEPT_BACK = (RECORD_NAME, PREDICTIONS_NAME)
 LARGEST_ARTIFACT_BYTES = 64 << 20
 SLOWEST_UPLOAD_BYTES_PER_S = 1e6
 
@@ -71,6 +74,8 @@ class Upload:
             tags=[RunTag(key, value) for key, value in tags_of(record).items()],
             synchronous=True,
         )
+        if "sha256" in record.data:
+            self.client().log_inputs(run_id, [_dataset(record.data)])
         self._copy_files(run_id, record)
         self.client().update_run(run_id, name=run_name(record))
         self.client().set_terminated(run_id, STATUSES[record.status], ended)
@@ -80,7 +85,7 @@ class Upload:
         # Under another name, so that a search for run folders does not find each run twice.
         self.client().log_dict(run_id, {**record.to_dict(), "run_id": run_id}, "record.json")
         for file in sorted(record.folder.iterdir()):
-            is_ours = file.is_file() and file.name != RECORD_NAME and not file.name.startswith(".")
+            is_ours = file.is_file() and file.name not in KEPT_BACK and not file.name.startswith(".")
             if is_ours and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
                 self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file))
 
@@ -107,6 +112,13 @@ class Upload:
                 f"restore -x {experiment.experiment_id}`, or set another tracking.experiment"
             )
         return str(experiment.experiment_id)
+
+
+def _dataset(data: Section) -> DatasetInput:
+    # MLflow has room for half of a sha256; the tag data.sha256 has it all.
+    source, profile = json.dumps({"uri": data.path}), json.dumps({"num_rows": data.rows})
+    dataset = Dataset(Path(data.path).name, data.sha256[:32], "local", source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", "inference")])
 
 
 def _milliseconds(moment: str) -> int:

@@ -12,6 +12,7 @@ from pipeline.config.overrides import _parse, prepare_override
 from pipeline.config.secrets import Vault
 from pipeline.config.targets import stage_order
 from pipeline.runs.launch import Launch
+from tests import makers
 
 
 def compose(*overrides, **options):
@@ -20,8 +21,7 @@ def compose(*overrides, **options):
 
 
 def write(name, content):
-    Path("mine", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("mine", name).write_bytes(content.encode() if isinstance(content, str) else content)
+    makers.write(Path("mine", name), content)
 
 
 @pytest.mark.parametrize(

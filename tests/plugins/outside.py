@@ -8,7 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from pipeline import Engine, Session
+import numpy as np
+
+from pipeline import Encoded, Engine, Session, Task
 
 
 class ReferenceEngine(Engine):
@@ -36,13 +38,44 @@ class ReferenceSession(Session):
         return dict(zip(self.evaluator.output_names, self.evaluator.run(None, feeds), strict=True))
 
 
+class Slow(ReferenceEngine):
+    """Notes each row it runs, and takes its time."""
+
+    def open(self, model, target):
+        session = ReferenceSession(model, None)
+        evaluate = session.run
+
+        def run(feeds):
+            with Path("seen").open("a") as seen:
+                seen.writelines(f"{row[0]:.0f}\n" for row in feeds["x"])
+            time.sleep(float(os.environ.get("DELAY", 0)))
+            return evaluate(feeds)
+
+        session.run = run
+        return session
+
+
+class Lengths(Task):
+    name = "lengths"
+
+    def prepare(self, model, data):
+        self.column = data.schema.names[0]
+
+    def encode(self, rows):
+        lengths = np.array([[len(text)] * 4 for text in rows.texts(self.column, 100)], np.float32)
+        return Encoded(np.ones(len(rows), int), lambda positions: {"x": lengths[positions]})
+
+    def answer(self, feeds, outputs):
+        return {"first": outputs["y"][:, 0]}
+
+
 def count_inputs(context, scale=1):
     with context.build.open() as graph:
         context.record.metrics["inputs"] = scale * len(graph.inputs)
 
 
 def list_imports(context):
-    context.record.data["imported"] = sorted({"torch", "transformers", "mlflow"} & set(sys.modules))
+    context.record.data["imported"] = sorted({"torch", "transformers", "mlflow", "pandas"} & set(sys.modules))
 
 
 def leak(context):

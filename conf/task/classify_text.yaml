@@ -1,0 +1,5 @@
+defaults:
+  - /schema/task@_here_
+  - _self_
+
+_target_: pipeline.tasks.classify.ClassifyText

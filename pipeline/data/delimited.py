@@ -1,0 +1,71 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+import logging
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from pipeline.config.schema import DataConfig
+from pipeline.data.arrays import text_column
+from pipeline.data.dialect import find_dialect, rows_of
+from pipeline.data.rows import Reader, Rows, in_windows, open_text
+from pipeline.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+# Past this a cell is not one bad row but a broken file: most likely a quote that never closes.
+LONGEST_CELL = 64 << 20
+
+
+class DelimitedReader(Reader):
+    """The standard library's strict reader: it reports a stray quote where Arrow's would swallow rows."""
+
+    def __init__(self, path: Path, config: DataConfig, wanted: Collection[str], usual: Collection[str]) -> None:
+        csv.field_size_limit(LONGEST_CELL)
+        self.path, self._config = path, config
+        self.dialect = find_dialect(path, config, wanted, usual)
+        self.schema = pa.schema([(name, pa.string()) for name in self.dialect.names])
+        if self.dialect.title_lines:
+            log.info("%s: the header is on line %d", path.name, self.dialect.skipped_lines)
+
+    def count(self) -> int:
+        return sum(1 for _ in self._records())
+
+    def windows(self) -> Iterator[Rows]:
+        width = len(self.schema)
+        for window in in_windows(self._records(), lambda record: sum(map(len, record[1]))):
+            problems, rows = {}, []
+            for position, (line, cells) in enumerate(window):
+                if len(cells) != width:
+                    if len(cells) < width or any(cells[width:]):
+                        problems[position] = (
+                            f"line {line} has {len(cells)} cells where the header has {width}; "
+                            f"a cell that holds {self.dialect.delimiter!r} needs quotes"
+                        )
+                        cells[width - 1 :] = [self.dialect.delimiter.join(cells[width - 1 :])]
+                    cells = [*cells, *[""] * width][:width]
+                rows.append(cells)
+            columns = [text_column(column) for column in zip(*rows, strict=True)]
+            yield Rows(pa.table(columns, schema=self.schema), problems)
+
+    def _records(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row that is not blank, with the line it starts on."""
+        csv.field_size_limit(LONGEST_CELL)
+        skipped = line = self.dialect.skipped_lines
+        with open_text(self.path, self._config.encoding, newline="") as file:
+            reader = rows_of(islice(file, skipped, None), self.dialect.delimiter, self._config.quoted, strict=True)
+            is_single = len(self.schema) == 1
+            try:
+                for cells in reader:
+                    # In a file of one column, "" is a row that holds the empty string.
+                    if "".join(cells).strip() or (is_single and len(cells) == 1):
+                        yield line + 1, cells
+                    line = skipped + reader.line_num
+            except csv.Error as error:
+                raise RequestError(
+                    f"{self.path}, line {line + 1}: a cell opens a quote that does not close at its end ({error}). "
+                    "Correct it, or set data.quoted=false if quotes are ordinary text in this file."
+                ) from error

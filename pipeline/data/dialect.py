@@ -1,0 +1,162 @@
+"""Where a delimited file's header is, and what separates its cells."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.schema import DataConfig
+from pipeline.data.rows import open_text, plain_name
+from pipeline.errors import RequestError
+
+DELIMITERS = (",", ";", "\t", "|")
+SAMPLE_CHARACTERS = 1 << 18
+SAMPLE_ROWS = 200
+DEEPEST_HEADER = 20
+NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?\s*")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    #: Lines before the first row of data, the header included.
+    skipped_lines: int
+    names: tuple[str, ...]
+    #: Lines above the header that hold something.
+    title_lines: int = 0
+
+
+@dataclass(frozen=True)
+class _Line:
+    cells: list[str]
+    first: int
+    last: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One way to read the sample: this delimiter, with the header on this row."""
+
+    delimiter: str
+    above: list[_Line]
+    header: _Line
+    below: list[_Line]
+
+    @property
+    def fit(self) -> float:
+        """The share of rows that have a cell under each name, and nothing beyond."""
+        width = len(self.names)
+        fitting = [len(line.cells) >= width and not any(line.cells[width:]) for line in self.below]
+        return sum(fitting) / len(fitting) if fitting else float(not self.above)
+
+    @property
+    def names(self) -> list[str]:
+        """Spreadsheets add empty columns at the right; one with no name and no values is not there."""
+        names = [cell.strip() for cell in self.header.cells]
+        while not names[-1] and not any(any(line.cells[len(names) - 1 : len(names)]) for line in self.below):
+            names.pop()
+        return names
+
+    @property
+    def is_plausible(self) -> bool:
+        """A title has one cell, or a blank line under it, and a header names most of its columns."""
+        if not self.above:
+            return self.header.filled * 2 >= len(self.names) and (self.header.filled > 1 or len(self.names) == 1)
+        set_apart = self.header.first > self.above[-1].last + 1
+        widest = max(line.filled for line in self.above)
+        return widest < self.header.filled and (widest == 1 or set_apart) and self.fit >= 0.9
+
+
+def rows_of(file: Any, delimiter: str, quoted: bool, strict: bool) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(file, delimiter=delimiter, quoting=quoting, strict=strict)
+
+
+def find_dialect(path: Path, config: DataConfig, wanted: Collection[str], usual: Collection[str]) -> Dialect:
+    """`wanted` are the columns the user named; `usual` are names that a header is likely to hold."""
+    with open_text(path, config.encoding, newline="") as file:
+        sample = file.read(SAMPLE_CHARACTERS)
+    if "\0" in sample[:100]:
+        raise RequestError(f"{path} is not UTF-8 text: it holds NUL bytes. If it is UTF-16, set data.encoding.")
+    preferred = sorted(DELIMITERS, key=lambda d: (d == "\t") != (".tsv" in path.name.lower()))
+    delimiters = [config.delimiter.replace("\\t", "\t")] if config.delimiter else preferred
+    readings = [reading for delimiter in delimiters for reading in _readings(sample, delimiter, config)]
+    if not readings:
+        where = f"on line {config.header_line}" if config.header_line else "and no rows"
+        raise RequestError(f"{path} has no header {where}. Check data.path and data.header_line.")
+    if config.header_line is not None:
+        chosen = max(readings, key=lambda reading: (reading.fit >= 0.9, len(reading.names)))
+    else:
+        chosen = _choose(readings, {*map(plain_name, wanted)}, {*usual}, path)
+    if config.header_line == 0:
+        return Dialect(chosen.delimiter, 0, _distinct([""] * len(chosen.names)))
+    title_lines = len(chosen.above) if config.header_line is None else 0
+    return Dialect(chosen.delimiter, chosen.header.last, _distinct(chosen.names), title_lines)
+
+
+def _readings(sample: str, delimiter: str, config: DataConfig) -> Iterator[_Reading]:
+    reader = rows_of(io.StringIO(sample, newline=""), delimiter, config.quoted, strict=False)
+    lines, previous = [], 0
+    with suppress(csv.Error):
+        for cells in islice(reader, SAMPLE_ROWS + (config.header_line or 0)):
+            lines.append(_Line(cells, previous + 1, previous := reader.line_num))
+    if len(sample) == SAMPLE_CHARACTERS and reader.line_num >= sample.count("\n") and len(lines) > 1:
+        lines.pop()
+    lines = [line for line in lines if line.filled]
+    for position, line in enumerate(lines):
+        is_named = line.first == config.header_line or (config.header_line == 0 and position == 0)
+        if is_named or (config.header_line is None and position < DEEPEST_HEADER):
+            yield _Reading(delimiter, lines[:position], line, lines[position + 1 :])
+
+
+def _choose(readings: list[_Reading], wanted: set[str], usual: set[str], path: Path) -> _Reading:
+    def holds(reading: _Reading, names: set[str]) -> int:
+        return len(names & {*map(plain_name, reading.names)})
+
+    def best(candidates: list[_Reading]) -> _Reading:
+        # Widest first: a reading with one column fits any file.
+        return max(candidates, key=lambda r: (r.fit >= 0.9 or not r.above, len(r.names), -len(r.above), r.fit))
+
+    def is_table(reading: _Reading) -> bool:
+        return reading.is_plausible and len(reading.names) > 1
+
+    # A row of data may happen to hold a column's name, so such a row must also look like a header.
+    def is_header(reading: _Reading) -> bool:
+        is_alone = len(reading.names) == 1 and reading.above and reading.header.first > reading.above[-1].last + 1
+        is_widest = max((line.filled for line in reading.above), default=0) < reading.header.filled
+        return bool(is_widest or is_alone)
+
+    if named := [r for r in readings if holds(r, wanted or usual) and is_header(r)]:
+        return best(named)
+    if alone := [r for r in readings if holds(r, wanted) and len(r.names) == 1 and len(r.above) <= 2]:
+        return best(alone)
+    tables = [reading for reading in readings if is_table(reading)]
+    chosen = best(tables or [reading for reading in readings if not reading.above])
+    is_set_apart = len(chosen.names) == 1 and chosen.below and chosen.below[0].first > chosen.header.last + 1
+    is_data = all(NUMBER.fullmatch(name) for name in chosen.names if name)
+    # 0, 1, 2 is the header that a data frame with no names gets.
+    is_counted = [name for name in chosen.names if name] == [str(n) for n in range(chosen.header.filled)]
+    if (is_data and not is_counted) or is_set_apart:
+        raise RequestError(
+            f"Line {chosen.header.first} of {path} ({chosen.delimiter.join(chosen.names)[:60]}) looks like "
+            f"{'data' if is_data else 'a title'}, not a header. Set data.header_line to the header's line, "
+            "or to 0 if there is none."
+        )
+    return chosen
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    distinct: list[str] = []
+    for position, name in enumerate(names, start=1):
+        name = name or f"column_{position}"
+        distinct.append(f"{name}#{position}" if name in distinct else name)
+    return tuple(distinct)

@@ -1,0 +1,106 @@
+"""A bounded window of rows, and the interface of whatever reads one."""
+
+import gzip
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+import pyarrow as pa
+
+from pipeline.errors import RequestError, brief
+
+T = TypeVar("T")
+
+# Saved progress is laid out by window, so these are part of its format.
+WINDOW_ROWS = 4096
+WINDOW_BYTES = 16 << 20
+# Marks a column whose values have no one Arrow type, and so travel as JSON text.
+AS_JSON = {b"content": b"json"}
+
+
+@dataclass
+class Rows:
+    table: pa.Table
+    #: What is wrong with a row, by its position in this window.
+    problems: dict[int, str] = field(default_factory=dict)
+    #: The position of the first row in the whole data set.
+    first: int = 0
+    #: What relative paths in these rows start from.
+    folder: Path = Path()
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def values(self, column: str) -> list[Any]:
+        values: list[Any] = self.table[column].to_pylist()
+        if self.table.field(column).metadata == AS_JSON:
+            return [None if value is None else json.loads(value) for value in values]
+        return values
+
+    def texts(self, column: str, max_bytes: int) -> list[str]:
+        """The column as text. A cell that holds none is noted as a problem, and reads as empty."""
+        texts = []
+        for position, value in enumerate(self.values(column)):
+            if value is None or isinstance(value, list | dict | bytes):
+                held = "no value" if value is None else f"a {type(value).__name__}, not text"
+                self.problems.setdefault(position, f"column '{column}' has {held}")
+                value = ""
+            elif len(value := str(value)) > max_bytes // 4 and (size := len(value.encode())) > max_bytes:
+                self.problems.setdefault(
+                    position, f"column '{column}' holds {size:,} bytes, and data.max_cell_bytes is {max_bytes:,}"
+                )
+                value = ""
+            texts.append(value)
+        return texts
+
+
+class Reader(ABC):
+    """One file, streamed. Making a reader reads no more than it takes to know the columns."""
+
+    path: Path
+    schema: pa.Schema
+
+    @abstractmethod
+    def windows(self) -> Iterator[Rows]: ...
+
+    def count(self) -> int:
+        """Reading it all once also finds a broken file before any model is loaded."""
+        return sum(map(len, self.windows()))
+
+
+def in_windows(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    window: list[T] = []
+    size = 0
+    for item in items:
+        window.append(item)
+        size += size_of(item)
+        if len(window) == WINDOW_ROWS or size >= WINDOW_BYTES:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
+    is_utf8 = (encoding or "utf8").lower().replace("-", "").replace("_", "") == "utf8"
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig" if is_utf8 else encoding, newline=newline) as file:
+            yield file
+    except UnicodeError as error:
+        raise RequestError(
+            f"{path} is not {encoding or 'UTF-8'} text ({brief(error)}). Name its encoding with data.encoding: "
+            "cp1252 for Excel's plain CSV in western Europe and the Americas, utf-16 for its Unicode text."
+        ) from error
+    except (gzip.BadGzipFile, EOFError) as error:
+        raise RequestError(f"{path} is not a whole gzip file: {brief(error)}. Copy it again.") from error
+
+
+def plain_name(name: str) -> str:
+    """Names match whatever their case and spacing."""
+    return " ".join(name.split()).casefold()

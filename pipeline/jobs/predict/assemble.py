@@ -1,0 +1,72 @@
+"""Join the saved results to the input, in its order, as the output file."""
+
+import logging
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.rows import plain_name
+from pipeline.jobs.predict.journal import CLASS, ERROR, TRUNCATED, Journal
+from pipeline.jobs.predict.quality import Score
+
+log = logging.getLogger(__name__)
+
+LISTED_FAILURES = 100
+
+
+class Assembly:
+    def __init__(self, data: Dataset, journal: Journal, with_errors: bool, classes: dict[str, list[int]] | None):
+        self._data, self._journal, self._classes = data, journal, classes
+        self._schema = pa.unify_schemas([journal.schema(), pa.schema([(ERROR, pa.string())])])
+        made = [name for name in self._schema.names if not name.startswith(":")]
+        self._names = self._free_names([*made, ERROR] if with_errors else made)
+        self.results = [self._names[name] for name in made]
+        self.failures: list[dict[str, object]] = []
+        self._failed = self._truncated = 0
+        self._score = Score(classes)
+
+    def tables(self) -> Iterator[pa.Table]:
+        self.failures, self._failed, self._truncated, self._score = [], 0, 0, Score(self._classes)
+        label = self._data.label_column
+        for rows in self._data.windows():
+            start = 0
+            labels = rows.values(label) if label else []
+            for results in self._journal.in_order(rows.first, len(rows), self._schema):
+                self._count(results, rows.first + start)
+                if label and CLASS in results.column_names:
+                    self._score.add(labels[start : start + results.num_rows], results[CLASS].to_pylist())
+                table = rows.table.slice(start, results.num_rows)
+                for name, shown in self._names.items():
+                    table = table.append_column(shown, results[name])
+                start += results.num_rows
+                yield table
+
+    def metrics(self) -> dict[str, float]:
+        """Of the whole output, resumed rows included."""
+        counts: dict[str, float] = {"rows": self._data.rows, "rows_failed": self._failed}
+        if TRUNCATED in self._schema.names:
+            counts["rows_truncated"] = self._truncated
+        return counts | (self._score.metrics() if self._data.label_column else {})
+
+    def _count(self, results: pa.Table, first: int) -> None:
+        if TRUNCATED in results.column_names:
+            self._truncated += results[TRUNCATED].to_pylist().count(True)
+        if failed := results.num_rows - results[ERROR].null_count:
+            self._failed += failed
+            errors = enumerate(results[ERROR].to_pylist(), start=first + 1)
+            self.failures += [{"row": row, "error": error} for row, error in errors if error]
+            del self.failures[LISTED_FAILURES:]
+
+    def _free_names(self, made: list[str]) -> dict[str, str]:
+        """An input column keeps its name. Many tools ignore case, so a clash does too."""
+        taken, names = {*map(plain_name, self._data.schema.names)}, {}
+        for name in made:
+            free = wanted = name.removeprefix(":")
+            while plain_name(free) in taken:
+                free += "_output"
+            if free != wanted:
+                log.warning("There is already a column '%s', so the result is in '%s'.", wanted, free)
+            names[name] = free
+            taken.add(plain_name(free))
+        return names

@@ -1,0 +1,101 @@
+"""Accuracy and macro F1 against the user's labels."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.rows import plain_name
+from pipeline.errors import RequestError, nearest
+
+log = logging.getLogger(__name__)
+
+UNLABELLED = ("", "-1")
+INDEX = re.compile(r"[0-9]+")
+
+
+def label_text(value: Any) -> str:
+    """One spelling for each label: a column with gaps turns 1 into 1.0."""
+    text = plain_name("" if value is None else str(int(value) if isinstance(value, bool) else value))
+    return text.partition(".")[0] if re.fullmatch(r"-?[0-9]+\.0+", text) else text
+
+
+def read_labels(data: Dataset, names: Sequence[str] | None, skip_unknown: bool) -> dict[str, list[int]] | None:
+    """The classes that each label in the data stands for; None where the model names no classes."""
+    column = data.label_column
+    if column is None or not names:
+        return None
+    first_rows: dict[str, int] = {}
+    for rows in data.windows():
+        for position, value in enumerate(rows.values(column)):
+            if position not in rows.problems:
+                first_rows.setdefault(label_text(value), rows.first + position + 1)
+    known = _classes_by_name(names)
+    found = [label for label in first_rows if label in known or label not in UNLABELLED]
+    # A model may name its classes 1 to 5, so digits are indices only when they are not all names.
+    if not all(label in known for label in found if INDEX.fullmatch(label)):
+        known |= {str(index): [index] for index in range(len(names))}
+    if unknown := [label for label in found if label not in known]:
+        match = nearest(unknown[0], names)
+        problem = (
+            f"Row {first_rows[unknown[0]]} has the label '{unknown[0]}', which is neither a class of the model "
+            f"({', '.join(names[:5])}{', ...' if len(names) > 5 else ''}) nor an index below {len(names)}."
+            + (f" Did you mean '{match}'?" if match else "")
+        )
+        if not skip_unknown:
+            raise RequestError(f"{problem} Correct it, or set job.on_error=skip to leave such rows unscored.")
+        log.warning("%s Rows with such labels are not scored.", problem)
+    return {label: known[label] for label in found if label in known}
+
+
+def _classes_by_name(names: Sequence[str]) -> dict[str, list[int]]:
+    """ImageNet lists synonyms with commas, and gives two classes one name."""
+    whole: dict[str, list[int]] = {}
+    synonyms: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        whole.setdefault(plain_name(name), []).append(index)
+        for synonym in name.split(","):
+            synonyms.setdefault(plain_name(synonym), []).append(index)
+    return synonyms | whole
+
+
+class Score:
+    def __init__(self, classes: dict[str, list[int]] | None) -> None:
+        self._classes = classes
+        self._pairs: Counter[tuple[Any, Any]] = Counter()
+
+    def add(self, labels: Iterable[Any], predictions: Iterable[Any]) -> None:
+        for (label, predicted), count in Counter(zip(map(label_text, labels), predictions, strict=True)).items():
+            if predicted is None:
+                continue
+            if self._classes is None and label:
+                self._pairs[label, label_text(predicted)] += count
+            elif self._classes and (meant := self._classes.get(label)):
+                self._pairs[predicted if predicted in meant else meant[0], predicted] += count
+
+    def metrics(self) -> dict[str, float]:
+        """F1 is averaged over the classes that occur as a label or as a prediction."""
+        if not self._pairs:
+            log.warning("No row has both a label and a result, so there is no accuracy. Check data.label.")
+            return {}
+        occurrences: Counter[Any] = Counter()
+        for (label, predicted), count in self._pairs.items():
+            occurrences[label] += count
+            occurrences[predicted] += count
+        if self._classes is None and not {pair[0] for pair in self._pairs} & {pair[1] for pair in self._pairs}:
+            label, predicted = next(iter(self._pairs))
+            log.warning(
+                "Labels such as '%s' never equal predictions such as '%s', so there is no accuracy. "
+                "Spell data.label the way the model does.",
+                label,
+                predicted,
+            )
+            return {}
+        total = self._pairs.total()
+        return {
+            "accuracy": sum(self._pairs[kind, kind] for kind in occurrences) / total,
+            "macro_f1": sum(2 * self._pairs[kind, kind] / n for kind, n in occurrences.items()) / len(occurrences),
+            "rows_scored": total,
+        }

@@ -1,0 +1,53 @@
+"""Cut a window of rows into batches that waste little on padding."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.devices.device import Device, DeviceType
+from pipeline.models.model import Arrays
+from pipeline.tasks.base import Encoded, Positions
+
+# On a CPU, a batch's activations should stay in the cache. An accelerator wants to be kept full.
+CPU_TOKEN_BUDGET = 512
+ACCELERATOR_TOKEN_BUDGET = 16_384
+
+
+@dataclass(frozen=True)
+class Batching:
+    budget: int
+    max_rows: int | None = None
+    #: The model takes this many rows and no other number.
+    fixed_rows: int | None = None
+
+    @classmethod
+    def for_device(cls, device: Device, max_rows: int | None, fixed_rows: int | None) -> "Batching":
+        return cls(
+            CPU_TOKEN_BUDGET if device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET, max_rows, fixed_rows
+        )
+
+    def split(self, encoded: Encoded, positions: Iterable[int]) -> Iterator[Positions]:
+        """Longest first, so that the short batches at the end even out the streams."""
+        for group in grouped(encoded, positions):
+            ordered = group[np.argsort(-encoded.costs[group], kind="stable")]
+            while len(ordered):
+                affordable = self.fixed_rows or max(1, self.budget // int(encoded.costs[ordered[0]]))
+                count = min(affordable, self.max_rows or affordable)
+                yield ordered[:count]
+                ordered = ordered[count:]
+
+
+def grouped(encoded: Encoded, positions: Iterable[int]) -> list[Positions]:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for position in positions:
+        groups[encoded.groups[position] if encoded.groups else None].append(position)
+    return [np.array(members) for members in groups.values()]
+
+
+def filled(feeds: Arrays, rows: int | None) -> Arrays:
+    """Repeat rows until a batch has the size that the model insists on."""
+    if rows is None:
+        return feeds
+    return {name: array[np.arange(rows) % len(array)] for name, array in feeds.items()}

@@ -1,0 +1,94 @@
+"""The model's own label for each text, pair of texts, or image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.data.dataset import Dataset
+from pipeline.data.rows import Rows
+from pipeline.errors import RequestError, UnsupportedError
+from pipeline.files import read_json_if_present
+from pipeline.models.model import Arrays, Model
+from pipeline.tasks.base import BundledTask, Encoded
+from pipeline.tasks.images import ImageEncoder
+from pipeline.tasks.pooling import sigmoid
+from pipeline.tasks.text import TextEncoder
+
+
+class Classify(BundledTask):
+    classifies = True
+
+    def prepare(self, model: Model, data: Dataset | None) -> None:
+        config = read_json_if_present(model.assets / "config.json") if model.assets else {}
+        # transformers leaves the labels out of the file when they are its default two.
+        labels = config.get("id2label") or {
+            n: f"LABEL_{n}" for n in range(config.get("num_labels", 2 if config else 0))
+        }
+        self._labels = [str(label) for _, label in sorted((int(index), label) for index, label in labels.items())]
+        self._problem = config.get("problem_type")
+        # One score has no top class to agree on.
+        self.classifies = len(self._labels) != 1 and self._problem != "regression"
+
+    def class_names(self) -> Sequence[str]:
+        return self._labels
+
+    def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
+        logits = np.asarray(outputs.get("logits", next(iter(outputs.values()))), np.float32)
+        if logits.ndim != 2 or logits.shape[1] != (len(self._labels) or logits.shape[1]):
+            raise UnsupportedError(
+                f"The model gives {list(logits.shape[1:])} values for a row, not one score for each of its "
+                f"{len(self._labels)} labels, so it is no classifier. Use task=embed or task=tensors."
+            )
+        return {"logits": logits}
+
+    def classes(self, answer: Arrays) -> NDArray[Any]:
+        return np.asarray(answer["logits"].argmax(axis=1))
+
+    def columns(self, answer: Arrays) -> dict[str, Any]:
+        logits = answer["logits"]
+        order = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
+        names = np.array(self._labels or [f"LABEL_{n}" for n in range(logits.shape[1])], dtype=object)[order]
+        scores = np.take_along_axis(self._scores(logits), order, axis=1)
+        top = {"top_predictions": names, "top_scores": scores} if self.top_k > 1 else {}
+        return {"prediction": names[:, 0], "score": scores[:, 0], **top}
+
+    def _scores(self, logits: NDArray[Any]) -> Any:
+        if self._problem == "regression":
+            return logits
+        if self._problem == "multi_label_classification" or logits.shape[1] == 1:
+            return sigmoid(logits)
+        raised = np.exp(logits - logits.max(axis=1, keepdims=True))
+        return raised / raised.sum(axis=1, keepdims=True)
+
+
+class ClassifyText(Classify):
+    name = "classify_text"
+    takes = ("top_k", "max_length")
+
+    def prepare(self, model: Model, data: Dataset | None) -> None:
+        super().prepare(model, data)
+        self.encoder = TextEncoder.of(model, data, self.max_length)
+        if len(self.encoder.columns) > 2:
+            raise RequestError("classify_text takes one column, or a pair: 'data.column=[first,second]'.")
+
+    def encode(self, rows: Rows) -> Encoded:
+        return self.encoder.encode(rows)
+
+    def natural_rows(self) -> Rows:
+        return self.encoder.natural_rows()
+
+
+class ClassifyImage(Classify):
+    name = "classify_image"
+    takes = ("top_k",)
+
+    def prepare(self, model: Model, data: Dataset | None) -> None:
+        super().prepare(model, data)
+        self.encoder = ImageEncoder.of(model, data)
+        # A manifest's digest says nothing of the images it lists.
+        self.images = self.encoder.digest(data) if data and not data.is_images else None
+
+    def encode(self, rows: Rows) -> Encoded:
+        return self.encoder.encode(rows)

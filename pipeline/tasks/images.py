@@ -1,0 +1,113 @@
+"""Image files into pixel tensors."""
+
+import hashlib
+import io
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeline.cache.digest import file_digest
+from pipeline.data.dataset import IMAGE_COLUMNS, Dataset
+from pipeline.data.rows import Rows
+from pipeline.errors import RequestError, UnsupportedError, brief
+from pipeline.models.model import Arrays, Model, TensorSpec
+from pipeline.tasks.base import Encoded, Positions, RowError
+from pipeline.tasks.pixels import Preprocessor, preprocessor_for
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# One image against the token budget of a batch.
+IMAGE_COST = 512
+LONGEST_PATH = 4096
+# Resizing by the shorter side would blow a thinner strip up to gigabytes.
+THINNEST = 200
+# Pillow can hand other formats, such as EPS, to outside programs.
+READ_AS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    preprocess: Preprocessor
+    input: TensorSpec
+    column: str
+    max_pixels: int
+
+    @classmethod
+    def of(cls, model: Model, data: Dataset | None) -> "ImageEncoder":
+        if len(model.inputs) != 1 or not model.assets or not (model.assets / "preprocessor_config.json").is_file():
+            raise UnsupportedError(
+                f"An image task needs a model with one input and a preprocessor_config.json, and {model.name} is "
+                "not one. Put the file beside it or name its folder with model.assets, or use task=tensors."
+            )
+        columns = data.chosen_columns or [data.main_column(IMAGE_COLUMNS, "image paths")] if data else ["image"]
+        if len(columns) != 1:
+            raise RequestError("classify_image takes one column of image paths. Set data.column to one name.")
+        return cls(preprocessor_for(model.assets), model.inputs[0], columns[0], data.config.max_pixels if data else 0)
+
+    def digest(self, data: Dataset) -> str:
+        digest = hashlib.sha256()
+        for rows in data.windows():
+            for source in self._sources(rows):
+                # A file that cannot be read fails later, as its own row.
+                with suppress(OSError, ValueError):
+                    digest.update(
+                        file_digest(source).encode() if isinstance(source, Path) and source.is_file() else b"-"
+                    )
+        return digest.hexdigest()
+
+    def encode(self, rows: Rows) -> Encoded:
+        sources = self._sources(rows)
+
+        def feeds(positions: Positions) -> Arrays:
+            pixels = [self.preprocess(load_image(sources[position], self.max_pixels)) for position in positions]
+            return {self.input.name: np.stack(pixels).astype(self.input.dtype or "float32", copy=False)}
+
+        # Images of a size that varies cannot be stacked.
+        varies = any(isinstance(axis, str) for axis in (self.input.shape or ())[1:]) and not self.preprocess.is_uniform
+        return Encoded(np.full(len(rows), IMAGE_COST), feeds, range(len(rows)) if varies else None)
+
+    def _sources(self, rows: Rows) -> list[Path | bytes]:
+        """Paths, relative to the manifest; or the bytes themselves, as Parquet data sets hold them."""
+        kind = str(rows.table.field(self.column).type)
+        if "binary" in kind:
+            cells = rows.values(self.column)
+            return [(cell.get("bytes") if isinstance(cell, dict) else cell) or b"" for cell in cells]
+        return [_resolve(rows.folder, name) for name in rows.texts(self.column, LONGEST_PATH)]
+
+
+def _resolve(folder: Path, name: str) -> Path:
+    """A manifest written on Windows has backslashes, and one typed by hand has stray spaces."""
+    tidy = name.strip().replace("\\", "/")
+    return folder / (name if tidy == name or os.path.lexists(folder / name) else tidy)
+
+
+def load_image(source: Path | bytes, max_pixels: int) -> "Image":
+    """Upright, in RGB."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    # Our own limit is checked below, from the header alone.
+    Image.MAX_IMAGE_PIXELS = None
+    name = source if isinstance(source, Path) else "the image"
+    try:
+        if isinstance(source, Path) and not source.is_file():
+            raise RowError(f"there is no image file {source}")
+        with Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=READ_AS) as image:
+            width, height = image.size
+            if width * height > max_pixels:
+                raise RowError(f"{name} has {width}x{height} pixels, and data.max_pixels is {max_pixels:,}")
+            if max(width, height) > THINNEST * min(width, height):
+                raise RowError(f"{name} is {width}x{height}; one side may be at most {THINNEST} times the other")
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):
+                # Pillow's own conversion clips at 255, which turns most of a 16-bit image white.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright if upright.mode == "RGB" else upright.convert("RGB")
+    except UnidentifiedImageError as error:
+        raise RowError(f"{name} is not an image in one of the formats {', '.join(READ_AS)}") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise RowError(f"{name} cannot be decoded: {brief(error)}") from error

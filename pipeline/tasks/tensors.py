@@ -1,0 +1,193 @@
+"""Any graph: columns go to its inputs, and its outputs become columns."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pipeline.build.graph import conform
+from pipeline.build.inputs import InputHints, complete_specs
+from pipeline.data.arrays import is_text, to_numpy
+from pipeline.data.dataset import Dataset, as_names
+from pipeline.data.numbers import find_decimal_mark, parse_number
+from pipeline.data.rows import Rows
+from pipeline.errors import RequestError, brief, suggest
+from pipeline.models.model import Arrays, Model, TensorSpec
+from pipeline.tasks.base import BundledTask, Encoded, Positions
+
+# Plain values that count as one token against the budget of a batch.
+VALUES_PER_TOKEN = 256
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+
+
+class Tensors(BundledTask):
+    name = "tensors"
+    takes = ("outputs",)
+
+    def prepare(self, model: Model, data: Dataset | None) -> None:
+        self._seen: dict[str, list[int]] = {}
+        if data is None:
+            return
+        config = data.config
+        self.specs = complete_specs(model, InputHints(config.shapes, config.dtypes))
+        self.sources = _map_columns(self.specs, data)
+        numeric = [c for spec in self.specs if spec.dtype != "object" for c in self.sources[spec.name]]
+        typed = [column for column in numeric if is_text(data.schema.field(column).type)]
+        cells = (
+            (rows.first + position, str(value))
+            for rows in (data.windows() if typed else ())
+            for column in typed
+            for position, value in enumerate(rows.values(column))
+        )
+        self.decimal = DECIMAL_MARKS.get(config.decimal) or find_decimal_mark(cells, data.uses_semicolons)
+        if any(spec.shape is None for spec in self.specs):
+            encoded = self.encode(rows := next(data.windows()))
+            usable = [position for position in range(len(rows)) if position not in rows.problems]
+            if not usable:
+                raise RequestError(f"Row 1 of {data.path}: {rows.problems[0]}.")
+            example = encoded.feeds(np.array(usable[:1]))
+            self._seen = {spec.name: list(example[spec.name].shape) for spec in self.specs if spec.shape is None}
+
+    def hints(self, given: InputHints) -> InputHints:
+        return replace(given, shapes={**self._seen, **given.shapes})
+
+    def encode(self, rows: Rows) -> Encoded:
+        values = {spec.name: self._input(spec, rows) for spec in self.specs}
+
+        def feeds(positions: Positions) -> Arrays:
+            return {
+                name: held[positions] if isinstance(held, np.ndarray) else np.stack([held[p] for p in positions])
+                for name, held in values.items()
+            }
+
+        # Padding could change the answer of a graph we know nothing about, so only equal shapes share a batch.
+        ragged = [held for held in values.values() if isinstance(held, list)]
+        groups = list(zip(*([row.shape for row in held] for held in ragged), strict=True)) if ragged else None
+        costs = np.ones(len(rows), np.int64)
+        for spec in self.specs:
+            held = values[spec.name]
+            sizes = (
+                np.array([row.size for row in held]) if isinstance(held, list) else held[0].size if held.ndim > 1 else 1
+            )
+            costs = np.maximum(costs, sizes if spec.value_limit else sizes // VALUES_PER_TOKEN)
+        return Encoded(costs, feeds, groups)
+
+    def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
+        for name in as_names(self.outputs):
+            if name not in outputs:
+                raise RequestError(f"task.outputs names '{name}', which is no output. {suggest(name, outputs)}")
+        return {name: outputs[name] for name in as_names(self.outputs) or outputs}
+
+    def columns(self, answer: Arrays) -> dict[str, Any]:
+        return {name: _maps(value) if isinstance(value, list) else value for name, value in answer.items()}
+
+    def classes(self, answer: Arrays) -> NDArray[Any] | None:
+        """A label output if the graph has one, as scikit-learn's exports do; else the top score."""
+        arrays = [value for value in answer.values() if isinstance(value, np.ndarray)]
+        labels = [array.reshape(-1) for array in arrays if array.dtype.kind != "f" and array.size == len(array)]
+        scores = [array.argmax(axis=1) for array in arrays if array.ndim == 2 and array.shape[1] > 1]
+        return next(iter(labels + scores), None)
+
+    def _input(self, spec: TensorSpec, rows: Rows) -> NDArray[Any] | list[NDArray[Any]]:
+        """One array for the window if that works; else one for each row, which finds the bad ones."""
+        columns = self.sources[spec.name]
+        try:
+            parts = [self._whole_column(spec, rows.table[column]) for column in columns]
+            return _shaped(spec, parts)
+        except (ValueError, TypeError, RequestError, pa.ArrowException):
+            pass
+        made = []
+        for position, cells in enumerate(zip(*map(rows.values, columns), strict=True)):
+            try:
+                parts = [self._cell(spec, cell, column) for cell, column in zip(cells, columns, strict=True)]
+                made.append(_shaped(spec, parts)[0, ...])
+            except (ValueError, TypeError, RequestError) as error:
+                rows.problems.setdefault(position, brief(error))
+                made.append(np.zeros(0))
+        return made
+
+    def _whole_column(self, spec: TensorSpec, column: pa.ChunkedArray) -> NDArray[Any]:
+        if spec.dtype != "object" and is_text(column.type):
+            if self.decimal != ".":
+                import pyarrow.compute as pc
+
+                if pc.any(pc.match_substring(column, ".")).as_py():
+                    raise ValueError("thousands are grouped")
+                column = pc.replace_substring(column, ",", ".")
+            column = column.cast(pa.int64() if "int" in str(spec.dtype) else pa.float64())
+        if (array := to_numpy(column)) is None:
+            raise ValueError("ragged")
+        return array
+
+    def _cell(self, spec: TensorSpec, cell: Any, column: str) -> NDArray[Any]:
+        if cell is None or (spec.dtype != "object" and cell == ""):
+            raise ValueError(f"column '{column}' has no value")
+        try:
+            if spec.dtype == "object":
+                return np.array([cell]).astype(str)
+            if isinstance(cell, str):
+                cell = json.loads(cell) if cell.lstrip().startswith("[") else parse_number(cell, self.decimal)
+            array = np.array([float(cell) if isinstance(cell, Decimal) else cell])
+            if array.dtype.kind not in "biuf":
+                raise ValueError
+        except ValueError:
+            raise ValueError(
+                f"column '{column}' holds {str(cell)[:40]!r}, not a number or an array of numbers"
+            ) from None
+        return array
+
+
+def _shaped(spec: TensorSpec, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """The columns side by side, in the input's type and shape."""
+    parts = [conform(replace(spec, shape=("rows",) * part.ndim), part, shown=spec) for part in parts]
+    array = parts[0] if len(parts) == 1 else np.hstack([part.reshape(len(part), -1) for part in parts])
+    if spec.value_limit and array.size and not 0 <= array.min() <= array.max() < spec.value_limit:
+        raise ValueError(f"the ids for '{spec.name}' must lie from 0 to {spec.value_limit - 1}")
+    if spec.shape is None:
+        return array if array.ndim > 1 else array[:, None]
+    row = [axis if isinstance(axis, int) else -1 for axis in spec.shape[1:]]
+    if array.ndim <= 2 and array.ndim != len(spec.shape):
+        size = math.prod(array.shape[1:])
+        if row == [-1] or (-1 not in row and size == math.prod(row)):
+            array = array.reshape(len(array), *row)
+    return conform(replace(spec, shape=("rows", *spec.shape[1:])), array, shown=spec)
+
+
+def _map_columns(specs: Sequence[TensorSpec], data: Dataset) -> dict[str, list[str]]:
+    names = [spec.name for spec in specs]
+    for name in data.config.inputs:
+        if name not in names:
+            raise RequestError(f"data.inputs names '{name}', which is no input. {suggest(name, names)}")
+    if data.chosen_columns and len(specs) > 1:
+        raise RequestError(
+            f"The model has the inputs {', '.join(names)}. Use data.inputs.NAME in place of data.column."
+        )
+    others = [name for name in data.schema.names if name != data.label_column]
+    sources = {}
+    for spec in specs:
+        columns = [data.column(name) for name in as_names(data.config.inputs.get(spec.name))] or data.chosen_columns
+        if not columns and (found := data.find_column(spec.name)):
+            columns = [found]
+        # All the columns, but only where their number leaves no doubt.
+        if not columns and len(specs) == 1 and (len(others) == 1 or (spec.shape or ())[1:] == (len(others),)):
+            columns = others
+        if not columns:
+            raise RequestError(
+                f"No column of {data.path} is named after the input {spec}. Its columns are: {', '.join(others)}. "
+                f"Choose with 'data.inputs.{spec.name}=[COLUMN,...]', or set another task for text or images."
+            )
+        sources[spec.name] = columns
+    return sources
+
+
+def _maps(rows: list[Any]) -> pa.Array:
+    """scikit-learn's exports give each row's probabilities as a map from class to value."""
+    return pa.array(
+        [{str(key): value for key, value in row.items()} if isinstance(row, dict) else row.tolist() for row in rows]
+    )

@@ -1,0 +1,144 @@
+"""Text into token tensors, exactly as the model's transformers tokenizer would, without importing it."""
+
+import functools
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.cache.digest import file_digest
+from pipeline.cache.store import cached_folder, key_of
+from pipeline.data.arrays import text_column
+from pipeline.data.dataset import TEXT_COLUMNS, Dataset
+from pipeline.data.rows import Rows
+from pipeline.errors import RequestError, UnsupportedError
+from pipeline.files import read_json, read_json_if_present, write_json
+from pipeline.models.layout import TOKENIZER_FILES, asset_names, names_in
+from pipeline.models.model import Arrays, Model, TensorSpec
+from pipeline.tasks.base import Encoded, Positions
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+NATURAL_TEXTS = Path(__file__).with_name("sentences.txt")
+# For a model that states no limit; attention's memory grows with the square of the length.
+DEFAULT_LIMIT = 8192
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    tokenizer_file: Path
+    inputs: tuple[TensorSpec, ...]
+    columns: tuple[str, ...]
+    limit: int
+    pad_id: int
+    truncation_side: str
+    max_cell_bytes: int
+    prompt: str = ""
+    lowercase: bool = False
+
+    @classmethod
+    def of(cls, model: Model, data: Dataset | None, limit: int | None, **settings: Any) -> "TextEncoder":
+        """`limit` None means the tokenizer's own."""
+        ids = next((spec for spec in model.inputs if spec.name == "input_ids"), None)
+        if ids is None or not model.assets or not any((model.assets / n).is_file() for n in TOKENIZER_FILES):
+            raise UnsupportedError(
+                f"A text task needs a model that takes input_ids and has a tokenizer, and {model.name} does not. "
+                "Put tokenizer.json beside it or name its folder with model.assets, or use task=tensors."
+            )
+        file, facts = _standalone_tokenizer(model)
+        fixed = ids.shape[1] if ids.shape and isinstance(ids.shape[1], int) else None
+        limit = min(limit or facts["limit"] or ids.max_length or DEFAULT_LIMIT, fixed or ids.max_length or 1 << 30)
+        columns = data.chosen_columns or [data.main_column(TEXT_COLUMNS, "text")] if data else ["text"]
+        max_cell_bytes = data.config.max_cell_bytes if data else 1 << 20
+        return cls(
+            file, model.inputs, tuple(columns), limit, facts["pad_id"], facts["side"], max_cell_bytes, **settings
+        )
+
+    def natural_rows(self) -> Rows:
+        return Rows(pa.table({"text": text_column(NATURAL_TEXTS.read_text(encoding="utf-8").splitlines())}))
+
+    def prompt_tokens(self) -> int:
+        """How many tokens the prompt takes at the start of a row."""
+        encoding = self._tokenizer().encode(self.prompt)
+        return int(len(encoding) - encoding.special_tokens_mask[-1]) if self.prompt else 0
+
+    def encode(self, rows: Rows) -> Encoded:
+        first, *second = (rows.texts(column, self.max_cell_bytes) for column in self.columns)
+        texts: list[Any] = [self.prompt + text for text in first] if self.prompt else first
+        texts = list(zip(texts, *second, strict=True)) if second else texts
+        encodings = self._tokenizer().encode_batch_fast(texts)
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        for position in np.flatnonzero(lengths == 0):
+            rows.problems.setdefault(int(position), "the text has no tokens, and this model adds none")
+        truncated = np.array([n == self.limit and bool(e.overflowing) for n, e in zip(lengths, encodings, strict=True)])
+        specs = {spec.name: spec for spec in self.inputs}
+        shape = specs["input_ids"].shape
+        fixed = shape[1] if shape and isinstance(shape[1], int) else None
+
+        def feeds(positions: Positions) -> Arrays:
+            mask = np.arange(fixed or lengths[positions].max()) < lengths[positions, None]
+            chosen = [encodings[position] for position in positions]
+            made = {"input_ids": np.full(mask.shape, self.pad_id), "attention_mask": mask}
+            made["input_ids"][mask] = [token for encoding in chosen for token in encoding.ids]
+            if "token_type_ids" in specs:
+                made["token_type_ids"] = np.zeros(mask.shape, np.int64)
+                if second:
+                    made["token_type_ids"][mask] = [kind for encoding in chosen for kind in encoding.type_ids]
+            if "position_ids" in specs:
+                made["position_ids"] = np.broadcast_to(np.arange(mask.shape[1]), mask.shape)
+            return {name: made[name].astype(spec.dtype or "int64") for name, spec in specs.items() if name in made}
+
+        # With no mask to hide it, padding would change the answer.
+        groups = None if "attention_mask" in specs else lengths.tolist()
+        return Encoded(np.full_like(lengths, fixed) if fixed else lengths, feeds, groups, truncated)
+
+    def _tokenizer(self) -> "Tokenizer":
+        return _load(self.tokenizer_file, self.limit, self.truncation_side, self.lowercase)
+
+
+@functools.cache
+def _load(file: Path, limit: int, side: str, lowercase: bool) -> "Tokenizer":
+    from tokenizers import Tokenizer, normalizers
+
+    tokenizer = Tokenizer.from_file(str(file))
+    if limit <= tokenizer.num_special_tokens_to_add(is_pair=True):
+        raise RequestError(f"A limit of {limit} tokens leaves no room for text. Raise task.max_length.")
+    # The file's own padding and truncation are leftovers from whoever saved it last.
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(limit, direction=side)
+    if lowercase:
+        steps = [normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    return tokenizer
+
+
+def _standalone_tokenizer(model: Model) -> tuple[Path, dict[str, Any]]:
+    """transformers builds a tokenizer from several files and its own class. Ask it once, and keep the result."""
+    assets = model.assets
+    assert assets is not None
+    if not (assets / "tokenizer_config.json").is_file() and not (assets / "config.json").is_file():
+        return assets / "tokenizer.json", {"limit": None, "pad_id": 0, "side": "right"}
+
+    def fill(folder: Path) -> None:
+        import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(assets, trust_remote_code=model.trust)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UnsupportedError(f"{type(tokenizer).__name__} has no `tokenizers` form. Use task=tensors.")
+        (folder / "tokenizer.json").write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+        pad_id = read_json_if_present(assets / "config.json").get("pad_token_id")
+        facts = {
+            # An absurd number stands for "no limit".
+            "limit": tokenizer.model_max_length if tokenizer.model_max_length < 1 << 30 else None,
+            "pad_id": next((known for known in (tokenizer.pad_token_id, pad_id) if known is not None), 0),
+            "side": tokenizer.truncation_side,
+        }
+        write_json(folder / "facts.json", facts)
+
+    digests = {name: file_digest(assets / name) for name in asset_names(names_in(assets)) if "/" not in name}
+    folder, _ = cached_folder("builds", key_of("tokenizer", digests, version("transformers")), fill)
+    return folder / "tokenizer.json", read_json(folder / "facts.json")
