@@ -13,6 +13,7 @@ from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.models.reader import with_side_files
 from pipeline.runs.context import RunContext
+from pipeline.runs.record import Section
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def build(context: RunContext) -> None:
     )
     record.build.update(cache_hit=built.cache_hit)
     if built.parity:
-        record.build.update(parity=built.parity.to_record())
+        record.build.update(parity=Section(built.parity.to_record()))
     if target.threads > usable_cores():
         log.warning("%d threads compete for %d usable cores. Use threads=auto.", target.threads, usable_cores())
 

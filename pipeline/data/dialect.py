@@ -41,6 +41,10 @@ class _Line:
     def filled(self) -> int:
         return sum(bool(cell.strip()) for cell in self.cells)
 
+    @property
+    def numbers(self) -> int:
+        return sum(bool(NUMBER.fullmatch(cell)) for cell in self.cells)
+
 
 @dataclass(frozen=True)
 class _Reading:
@@ -67,13 +71,18 @@ class _Reading:
         return names
 
     @property
-    def is_plausible(self) -> bool:
-        """A title has one cell, or a blank line under it, and a header names most of its columns."""
-        if not self.above:
-            return self.header.filled * 2 >= len(self.names) and (self.header.filled > 1 or len(self.names) == 1)
-        set_apart = self.header.first > self.above[-1].last + 1
-        widest = max(line.filled for line in self.above)
-        return widest < self.header.filled and (widest == 1 or set_apart) and self.fit >= 0.9
+    def could_be_header(self) -> bool:
+        """What lies above a header is a title: narrower than the table, or short and set apart from it."""
+        as_wide = sum(line.filled >= self.header.filled for line in self.above)
+        return not as_wide or (as_wide == 1 and self.header.first > self.above[-1].last + 1)
+
+    @property
+    def is_table(self) -> bool:
+        is_named = self.header.filled > 1 and self.header.filled * 2 >= len(self.names)
+        return is_named and (not self.above or (self.could_be_header and self.fit >= 0.9 and not self.header.numbers))
+
+    def holds(self, names: set[str]) -> bool:
+        return not names.isdisjoint(map(plain_name, self.names))
 
 
 def rows_of(file: Any, delimiter: str, quoted: bool, strict: bool) -> Any:
@@ -119,36 +128,26 @@ def _readings(sample: str, delimiter: str, config: DataConfig) -> Iterator[_Read
 
 
 def _choose(readings: list[_Reading], wanted: set[str], usual: set[str], path: Path) -> _Reading:
-    def holds(reading: _Reading, names: set[str]) -> int:
-        return len(names & {*map(plain_name, reading.names)})
+    def rank(reading: _Reading) -> tuple[float, ...]:
+        # Width counts before place, since a reading with one column fits any file.
+        words = reading.header.filled - reading.header.numbers
+        return reading.fit >= 0.9 or not reading.above, len(reading.names), words, -len(reading.above), reading.fit
 
-    def best(candidates: list[_Reading]) -> _Reading:
-        # Widest first: a reading with one column fits any file.
-        return max(candidates, key=lambda r: (r.fit >= 0.9 or not r.above, len(r.names), -len(r.above), r.fit))
-
-    def is_table(reading: _Reading) -> bool:
-        return reading.is_plausible and len(reading.names) > 1
-
-    # A row of data may happen to hold a column's name, so such a row must also look like a header.
-    def is_header(reading: _Reading) -> bool:
-        is_alone = len(reading.names) == 1 and reading.above and reading.header.first > reading.above[-1].last + 1
-        is_widest = max((line.filled for line in reading.above), default=0) < reading.header.filled
-        return bool(is_widest or is_alone)
-
-    if named := [r for r in readings if holds(r, wanted or usual) and is_header(r)]:
-        return best(named)
-    if alone := [r for r in readings if holds(r, wanted) and len(r.names) == 1 and len(r.above) <= 2]:
-        return best(alone)
-    tables = [reading for reading in readings if is_table(reading)]
-    chosen = best(tables or [reading for reading in readings if not reading.above])
-    is_set_apart = len(chosen.names) == 1 and chosen.below and chosen.below[0].first > chosen.header.last + 1
-    is_data = all(NUMBER.fullmatch(name) for name in chosen.names if name)
+    if named := [r for r in readings if r.holds(wanted or usual) and r.could_be_header]:
+        return max(named, key=rank)
+    if under_a_title := [r for r in readings if r.holds(wanted) and len(r.above) <= 2]:
+        return max(under_a_title, key=rank)
+    candidates = [r for r in readings if r.is_table] or [r for r in readings if not r.above]
+    chosen = max(candidates, key=lambda reading: (*rank(reading)[:2], -len(reading.above), reading.fit))
+    header, below = chosen.header, chosen.below
     # 0, 1, 2 is the header that a data frame with no names gets.
-    is_counted = [name for name in chosen.names if name] == [str(n) for n in range(chosen.header.filled)]
-    if (is_data and not is_counted) or is_set_apart:
+    is_counted = [name for name in chosen.names if name] == [str(n) for n in range(header.filled)]
+    is_data = header.numbers == header.filled and not is_counted
+    is_title = bool(below) and below[0].first > header.last + 1 and not below[0].numbers
+    if is_data or is_title:
         raise RequestError(
-            f"Line {chosen.header.first} of {path} ({chosen.delimiter.join(chosen.names)[:60]}) looks like "
-            f"{'data' if is_data else 'a title'}, not a header. Set data.header_line to the header's line, "
+            f"Line {header.first} of {path} ({chosen.delimiter.join(chosen.names)[:60]}) may be "
+            f"{'data' if is_data else 'a title'} rather than a header. Set data.header_line to the header's line, "
             "or to 0 if there is none."
         )
     return chosen

@@ -36,7 +36,8 @@ def test_columns_with_decimal_commas_feed_one_input(net):
 def test_inputs_match_by_name_and_integers_are_checked():
     net = save_onnx(
         Path("add.onnx"),
-        "n (int32[N] a, int32[N,1] b) => (int32[N] y) { z = Constant<value_ints=[1]>() c = Squeeze(b, z) y = Div(a, c) }",
+        "n (int32[N] a, int32[N,1] b) => (int32[N] y) { z = Constant<value_ints=[1]>() "
+        "c = Squeeze(b, z) y = Div(a, c) }",
     )
     table(["B", "a"], [[2, 8], [1, 2**40], [1, "1.5"], ["", 1], [1, "many"], [3, "9.0"]])
     columns, _ = predict(net, "in.csv", "job.on_error=skip")
