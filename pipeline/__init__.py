@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pipeline.devices.device import DeviceId as DeviceId
     from pipeline.devices.device import DeviceType as DeviceType
     from pipeline.engines.base import Engine as Engine
+    from pipeline.engines.base import OperatorTime as OperatorTime
     from pipeline.engines.base import Session as Session
     from pipeline.engines.base import Target as Target
     from pipeline.engines.providers import CPUExecutionProvider as CPUExecutionProvider
@@ -43,7 +44,7 @@ _EXPORTS = {
     "build.builder": ["GraphBuilder"],
     "build.graph": ["Graph"],
     "devices.device": ["Device", "DeviceId", "DeviceType"],
-    "engines.base": ["Engine", "Session", "Target"],
+    "engines.base": ["Engine", "OperatorTime", "Session", "Target"],
     "engines.providers": ["CPUExecutionProvider", "CUDAExecutionProvider", "ExecutionProviderDispatch"],
     "engines.registry": ["EngineType"],
     "errors": ["PipelineError", "RequestError", "RunError"],

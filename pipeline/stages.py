@@ -13,7 +13,7 @@ from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.models.reader import with_side_files
 from pipeline.runs.context import RunContext
-from pipeline.runs.record import Section
+from pipeline.runs.record import Section, sections
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,12 @@ def build(context: RunContext) -> None:
         precision=target.precision,
         threads=target.threads,
     )
-    record.build.update(cache_hit=built.cache_hit)
+    record.build.update(sections(built.notes), cache_hit=built.cache_hit)
     if built.parity:
         record.build.update(parity=Section(built.parity.to_record()))
     if target.threads > usable_cores():
         log.warning("%d threads compete for %d usable cores. Use threads=auto.", target.threads, usable_cores())
+    context.job.get_ready(context)
 
 
 def execute(context: RunContext) -> None:

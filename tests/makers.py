@@ -4,6 +4,7 @@ import socket
 import string
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -70,7 +71,11 @@ def predict(model, data, *overrides, output="out.parquet"):
     with Launch([*given, "job.overwrite=true", *overrides]) as launch:
         config = checked(launch.compose())
     record = RunRecord()
-    with mock.patch("pipeline.jobs.predict.job.in_fresh_process", lambda function, plan, threads: function(plan)):
+
+    def here(function, plan, **_):
+        return SimpleNamespace(until_it_asks=lambda: None, result=lambda: function(plan))
+
+    with mock.patch("pipeline.jobs.predict.job.FreshCall", here):
         run_stages(sections(config), stage_order(config["stages"]), record)
     return pyarrow.parquet.read_table(output).to_pydict() if output.endswith(".parquet") else None, record
 

@@ -1,6 +1,7 @@
 """A finished build: everything a fresh process needs to open the graph, with no conversion left to do."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pipeline.build.graph import Graph
@@ -22,6 +23,8 @@ class Build:
     device: DeviceChoice
     cache_hit: bool = False
     parity: Parity | None = None
+    #: What the conversion decided, for the record.
+    notes: Mapping[str, Any] = field(default_factory=dict)
 
     def identity(self) -> list[Any]:
         """Everything that decides this build's answers."""

@@ -3,22 +3,19 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.build.build import Build
-from pipeline.build.export import export_to_onnx
-from pipeline.build.gate import Gate
+from pipeline.build.convert import convert
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import complete_specs
-from pipeline.build.samples import Samples, SyntheticSamples
+from pipeline.build.samples import GivenSamples, Samples, SyntheticSamples
 from pipeline.build.settings import BuildSettings
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Engine, Target
-from pipeline.engines.onnxruntime import OnnxRuntimeEngine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import ConversionError, PipelineError, RequestError, UnavailableError, UnsupportedError
 from pipeline.models.model import TORCH_FORMATS, Format, Model
@@ -145,34 +142,32 @@ class GraphBuilder:
                 f"{engine.name} cannot run {model.name}, whose format is {model.format}. "
                 f"Use engine={' or '.join(able)}."
             )
-        if settings.precision not in ("auto", model.precision):
-            raise UnsupportedError(
-                f"{engine.name} cannot run the {model.precision} model {model.name} at {settings.precision}. "
-                "Use precision=auto."
-            )
         device = self._choose_device(engine)
         engine.check_options()
         threads = usable_cores() if settings.threads == "auto" else int(settings.threads)
-        target = Target(device.device, model.precision, threads)
-        build = Build(model, complete_specs(model, settings.hints), engine, reason, target, device)
-        if model.format in engine.formats:
-            return build
-        samples = self._samples or (lambda: SyntheticSamples(complete_specs(model, settings.hints), settings.hints))
-        exported = export_to_onnx(model, settings.hints, samples)
-        exported.parity.enforce(settings.limits, f"The ONNX export of {model.name}")
-        build = replace(
-            build,
-            model=exported.model,
-            inputs=exported.model.inputs,
-            cache_hit=exported.cache_hit,
-            parity=exported.parity,
+        target = Target(device.device, _precision(settings.precision, model, engine, device.device), threads)
+        inputs = complete_specs(model, settings.hints)
+
+        def own_samples() -> Samples:
+            return GivenSamples(settings.samples) if settings.samples else SyntheticSamples(inputs, settings.hints)
+
+        build = Build(model, inputs, engine, reason, target, device)
+        return convert(build, settings, self._samples or own_samples, self._has_data or bool(settings.samples))
+
+
+def _precision(asked: str, model: Model, engine: Engine, device: Device) -> str:
+    if asked in ("auto", model.precision):
+        return model.precision
+    if model.precision != "fp32":
+        raise UnsupportedError(
+            f"{model.name} is already {model.precision}, so it cannot run at {asked}. Use precision=auto."
         )
-        if self._has_data:
-            reference = replace(build, engine=OnnxRuntimeEngine({"graph_optimization_level": "none"}))
-            parity = Gate(reference, samples(), target.device, lowered=False).measure(build)
-            parity.enforce(settings.limits, model.name)
-            build = replace(build, parity=parity)
-        return build
+    if asked not in (has := engine.precisions(device)):
+        raise UnsupportedError(
+            f"{engine.name} cannot run at {asked} on this {device.type}. It has {', '.join(has)}: "
+            "use one of those, or another engine."
+        )
+    return asked
 
 
 def takes(engine: Engine, model_format: Format) -> bool:

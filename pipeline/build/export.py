@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from pipeline.build.build import Build
 from pipeline.build.inputs import InputHints
 from pipeline.build.parity import Parity
 from pipeline.build.samples import Samples
 from pipeline.cache.store import cached_folder, key_of
+from pipeline.engines.onnxruntime import OnnxRuntimeEngine
+from pipeline.errors import ConversionError, PipelineError, brief
 from pipeline.files import read_json, write_json
 from pipeline.models.model import Format, Model
 from pipeline.models.onnx_file import describe_onnx
@@ -43,6 +47,26 @@ def export_to_onnx(source: Model, hints: InputHints, samples: Callable[[], Sampl
     return Converted(
         derived_model(source, folder / "model.onnx", key), Parity(**read_json(folder / "parity.json")), cache_hit
     )
+
+
+def rewritten(build: Build, how: Any, write: Callable[[Path, Path], None]) -> Build:
+    """The build with its ONNX file passed through `write(source, to)`, cached under `how`."""
+
+    def fill(folder: Path) -> None:
+        try:
+            write(build.model.path, folder / "model.onnx")
+        except (PipelineError, OSError):
+            raise
+        except Exception as error:
+            raise ConversionError(
+                f"Cannot rewrite {build.model.name} for {build.engine.name} at {build.target.precision}: "
+                f"{type(error).__name__}: {brief(error)}. Try another precision or engine."
+            ) from error
+
+    key = key_of(build.model.sha256, how, OnnxRuntimeEngine().version(), version("onnx"), version("onnxscript"))
+    folder, cache_hit = cached_folder("builds", key, fill)
+    model = derived_model(build.model, folder / "model.onnx", key)
+    return replace(build, model=model, cache_hit=build.cache_hit and cache_hit)
 
 
 def derived_model(source: Model, path: Path, key: str) -> Model:

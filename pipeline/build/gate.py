@@ -27,20 +27,20 @@ class Gate:
     calibrated: bool = False
     #: Whether any model had to be run, as opposed to a verdict being read from the cache.
     ran: bool = False
+    compile_s: float | None = None
 
     def identity(self) -> str:
         return key_of(GATE_VERSION, self.reference.identity(), self.samples.identity(), self.calibrated, cpu_flags())
 
     def measure(self, build: Build) -> Parity:
         key = key_of("parity", self.identity(), build.identity(), build.device.name)
-        return Parity(**cached_fact(key, lambda: self.run(build).to_record()))
+        return Parity(**cached_fact(key, lambda: self._compare(build).to_record()))
 
-    def run(self, build: Build, batches: int | None = None) -> Parity:
-        """Uncached, on the first `batches` batches."""
-        self.ran = True
-        cases = self._cases[:batches]
+    def _compare(self, build: Build) -> Parity:
+        self.ran, cases = True, self._cases
         with build.open() as graph:
             actual = [self.samples.answer(feeds, graph.run(feeds)) for feeds, _ in cases]
+            self.compile_s = graph.compile_s
         return compare([expected for _, expected in cases], actual, self.samples.origin, self.samples.classifies)
 
     @cached_property

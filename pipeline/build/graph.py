@@ -15,13 +15,9 @@ from pipeline.models.model import BATCH, Arrays, TensorSpec
 
 
 class Graph:
-    #: Once true, this process's peak memory is no longer that of the next graph alone.
-    ever_opened = False
-
     def __init__(
         self, session: Session, inputs: Sequence[TensorSpec], target: Target, engine: str, metadata: Any = None
     ) -> None:
-        Graph.ever_opened = True
         self._session: Session | None = session
         self._outputs = tuple(session.outputs)
         self.inputs = tuple(session.inputs or inputs)
@@ -39,6 +35,11 @@ class Graph:
             hints = InputHints(sequence_length=8)
             self.run(synthetic_inputs(self.inputs, hints, batch_size_of(self.inputs, hints, None), seed=0))
         return self._outputs
+
+    @property
+    def compile_s(self) -> float | None:
+        """Seconds that the engine has spent compiling so far; None if it does not compile."""
+        return self._session.compile_s if self._session else None
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> Arrays:
         call = self.bind(feeds)
@@ -77,6 +78,12 @@ class Graph:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def total_compile_s(graphs: Sequence[Graph]) -> float | None:
+    """Streams that share a session count once."""
+    spent = {id(graph._session): graph.compile_s for graph in graphs if graph.compile_s is not None}
+    return sum(spent.values()) if spent else None
 
 
 def conform(spec: TensorSpec, value: ArrayLike, shown: TensorSpec | None = None) -> NDArray[Any]:

@@ -26,6 +26,8 @@ class InputHints:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     sequence_length: int | None = None
+    #: For any other axis that varies; None refuses to guess.
+    free_size: int | None = None
 
 
 def complete_specs(model: Model, hints: InputHints) -> tuple[TensorSpec, ...]:
@@ -120,6 +122,8 @@ def _concrete_shapes(specs: Sequence[TensorSpec], hints: InputHints, batch: int)
             return 0
         if spec.name in TOKEN_INPUTS or axis.lower().startswith("seq") or (position == 1 and spec.value_limit):
             return sequence
+        if hints.free_size:
+            return hints.free_size
         raise _unknown_shape(spec)
 
     shapes = {}

@@ -1,13 +1,20 @@
 """The inputs that a build is verified on."""
 
+import hashlib
+import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from pipeline.build.inputs import InputHints, batch_size_of, synthetic_inputs
 from pipeline.devices.device import Device
 from pipeline.models.model import Arrays, TensorSpec
+
+# A check needs some size for an axis that the model leaves free; a benchmark must be told.
+FREE_SIZE = 64
 
 
 class Samples(ABC):
@@ -19,6 +26,10 @@ class Samples(ABC):
     @abstractmethod
     def identity(self) -> Any:
         """What a verdict on these samples is cached under."""
+
+    def rows_identity(self) -> Any:
+        """What a calibration is cached under: the rows, however they are batched."""
+        return self.identity()
 
     @abstractmethod
     def checks(self, rows: int, device: Device, calibrated: bool) -> list[Arrays]:
@@ -46,4 +57,23 @@ class SyntheticSamples(Samples):
         batch = batch_size_of(self.inputs, self.hints, self.batch_size)
         # Noise says less than real rows do, and more of it says no more.
         seeds = range(max(1, 4 // batch))
-        return [synthetic_inputs(self.inputs, self.hints, batch, seed, padded=True) for seed in seeds]
+        hints = replace(self.hints, free_size=FREE_SIZE)
+        return [synthetic_inputs(self.inputs, hints, batch, seed, padded=True) for seed in seeds]
+
+
+class GivenSamples(Samples):
+    """Batches from the caller. Every other one calibrates, where calibration is needed."""
+
+    origin = "data"
+
+    def __init__(self, batches: Sequence[Mapping[str, Any]]) -> None:
+        self._batches = [{name: np.asarray(value) for name, value in feeds.items()} for feeds in batches]
+
+    def identity(self) -> Any:
+        return hashlib.sha256(pickle.dumps(self._batches)).hexdigest()
+
+    def calibration(self) -> list[Arrays]:
+        return self._batches[1::2]
+
+    def checks(self, rows: int, device: Device, calibrated: bool) -> list[Arrays]:
+        return self._batches[::2] if calibrated else self._batches

@@ -18,6 +18,8 @@ class BuildSettings:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     parity: Mapping[str, float] = field(default_factory=dict)
+    #: Batches of real inputs to verify and calibrate on.
+    samples: Sequence[Mapping[str, Any]] = ()
     trust: bool = False
     model_name: str | None = None
 

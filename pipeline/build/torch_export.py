@@ -18,7 +18,7 @@ from pipeline.build.inputs import (
     synthetic_inputs,
 )
 from pipeline.build.parity import Parity, compare
-from pipeline.build.samples import Samples
+from pipeline.build.samples import FREE_SIZE, Samples
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Target
@@ -89,6 +89,7 @@ def _cases(source: TorchModule, specs: Sequence[TensorSpec], hints: InputHints) 
     for seed, (batch, sequence) in enumerate((EXAMPLE, *CHECKS)):
         sized = replace(
             hints,
+            free_size=FREE_SIZE,
             sequence_length=min(sequence, sequence_limit(specs) or sequence),
             shapes={name: shape for name, shape in hints.shapes.items() if not _is_tokens(specs, name)},
         )

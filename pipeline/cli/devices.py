@@ -39,9 +39,8 @@ def main(arguments: list[str]) -> int:
     print_table(["device", "name", *(engine.name for engine in engines)], map(_table_row, rows))
     print(f"\nUsable cores: {usable_cores()}. A dash: the engine never runs on that device.\n")
     for row in rows:
-        for cell in row:
-            if cell.supported and not cell.available:
-                print(f"{cell.device}, {cell.engine}: {cell.reason}")
+        for reason in dict.fromkeys(cell.reason for cell in row if cell.supported and not cell.available):
+            print(f"{row[0].device}, {' and '.join(cell.engine for cell in row if cell.reason == reason)}: {reason}")
         if not any(cell.supported for cell in row):
             print(f"{row[0].device}: No bundled engine runs on it. Use device=auto.")
     return 0

@@ -20,7 +20,12 @@ def _interval(record: RunRecord) -> str:
 
 
 def _parity(record: RunRecord) -> str:
-    return f"{record.build.parity.max_error:.0e}" if "parity" in record.build else "-"
+    """The figure that the gate judged."""
+    if not (parity := record.build.get("parity")):
+        return "-"
+    if record.engine.precision in ("fp32", "fp64"):
+        return f"err {parity.max_error:.0e}"
+    return f"top-1 {parity.agreement:.1%}" if "agreement" in parity else f"cos {parity.cosine:.5f}"
 
 
 def _shapes(record: RunRecord) -> str:
@@ -48,7 +53,8 @@ FIGURES: dict[str, Column] = {
     "peak MB": _metric("peak_rss_mb"),
     "accuracy": _metric("accuracy"),
     "macro F1": _metric("macro_f1"),
-    "error": _parity,
+    "compile s": _metric("compile_s"),
+    "parity": _parity,
 }
 
 
@@ -69,6 +75,8 @@ def print_summary(records: Sequence[RunRecord]) -> None:
         _print_details(finished[0])
     for record in records:
         label = " ".join(f"{key}={_override(key)(record)}" for key in swept)
+        if record.profile:
+            _print_profile(record, label)
         if record.error:
             print(f"{record.status} in {record.error.stage}: {label}: {record.error.message}")
         for warning in record.warnings:
@@ -82,6 +90,8 @@ def print_summary(records: Sequence[RunRecord]) -> None:
 def _print_details(record: RunRecord) -> None:
     cached = {"build": " (cached)" if record.build.get("cache_hit") else ""}
     print("Stages:", ", ".join(f"{name} {s.seconds:.1f} s{cached.get(name, '')}" for name, s in record.stages.items()))
+    if int8 := record.build.get("int8"):
+        print(f"int8: {int8.recipe}, with {len(int8.float_layers)} layers kept in float")
     if "output" in record.data:
         metrics = record.metrics
         split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in ("read", "preprocess", "infer", "write"))
@@ -91,6 +101,16 @@ def _print_details(record: RunRecord) -> None:
         print(f"Wrote {short_path(Path(record.data.output))}: {metrics.rows:,} rows{notes}")
     if record.device.get("reason", "requested") != "requested":
         print(f"Device: {record.device.name}, chosen by {record.device.requested} (`pipeline devices` says why)")
+
+
+def _print_profile(record: RunRecord, label: str) -> None:
+    print(f"\nTop operators{f' of {label}' if label else ''}:")
+    rows = (
+        [row.operator, f"{row.share:.1%}", figure(row.ms_per_call), f"{row.count:g}"]
+        for row in record.profile.operators
+    )
+    print_table(["operator", "share", "ms a call", "count"], rows, numeric=["share", "ms a call", "count"])
+    print(f"Trace, for Perfetto: {short_path(record.folder / record.profile.trace)}\n")
 
 
 def _override(key: str) -> Column:

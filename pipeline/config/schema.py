@@ -92,6 +92,7 @@ class BenchmarkConfig:
     min_calls: int = field(default=5, metadata=rule(least=1, whole=True))
     max_calls: int = field(default=200_000, metadata=rule(least=1, whole=True))
     scenario: str = field(default="loop", metadata=rule(["loop"]))
+    profile: bool = False
 
 
 @dataclass
@@ -102,6 +103,7 @@ class PredictConfig:
     on_error: str = field(default="fail", metadata=rule(["fail", "skip"]))
     escape_formulas: bool = True
     executor: str = field(default="local", metadata=rule(["local"]))
+    profile: bool = False
 
 
 @dataclass

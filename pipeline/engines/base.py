@@ -5,6 +5,7 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pipeline.devices.cpu import cpu_name
@@ -20,6 +21,15 @@ class Target:
     device: Device
     precision: str
     threads: int
+    #: Whether idle threads may spin. It cuts latency, and starves any other work in the process.
+    spin: bool = True
+
+
+@dataclass(frozen=True)
+class OperatorTime:
+    operator: str
+    milliseconds: float
+    count: int = 1
 
 
 class Session(ABC):
@@ -33,6 +43,8 @@ class Session(ABC):
     threads: int | None = None
     #: Nodes per provider.
     placement: Mapping[str, int] = {}
+    #: Seconds spent compiling so far, for an engine that compiles.
+    compile_s: float | None = None
 
     @abstractmethod
     def run(self, feeds: Arrays) -> Arrays:
@@ -55,6 +67,14 @@ class Engine(ABC):
     #: The valid keys of `options`; None takes any.
     option_names: Collection[str] | None = None
     takes_providers = False
+    #: The engine turns the model into something of its own, so every build must pass the gate.
+    compiles = False
+    #: It compiles when it meets new shapes, so a job shows it some before the clock starts.
+    compiles_on_call = False
+    #: How an ONNX graph of matrix products is made int8 for it: `dynamic` operators, or `weights` alone.
+    int8_recipe = "dynamic"
+    #: It runs fp16 only from an ONNX file that is fp16.
+    needs_fp16_file = False
 
     options: Mapping[str, Any] = {}
     strict = False
@@ -68,11 +88,24 @@ class Engine(ABC):
     @abstractmethod
     def open(self, model: Model, target: Target) -> Session: ...
 
+    @property
+    def fusion(self) -> str:
+        """Whether to fuse an ONNX graph into ONNX Runtime's own operators: on, off or auto."""
+        return "off"
+
+    def precisions(self, device: Device) -> Sequence[str]:
+        """What an fp32 model can be run at. Any model also runs at its own precision."""
+        return ("fp32",)
+
+    def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
+        """Run `batches` under the runtime's profiler, after a warm-up, and write a Chrome trace."""
+        raise NotImplementedError
+
     def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
         """Sessions for `count` callers at once, each with `target.threads`. They may share their weights."""
         return [self.open(model, target) for _ in range(count)]
 
-    def best_streams(self, target: Target) -> int:
+    def best_streams(self, model: Model, target: Target) -> int:
         """How many parallel callers give the highest throughput."""
         return 1
 

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import no_cuda_because, nvidia_gpu_name
-from pipeline.engines.base import Engine, Session, Target
+from pipeline.engines.base import Engine, OperatorTime, Session, Target
+from pipeline.engines.onnxruntime_session import BoundSession, OnnxRuntimeSession
 from pipeline.engines.providers import (
     CPUExecutionProvider,
     CUDAExecutionProvider,
@@ -16,6 +18,7 @@ from pipeline.engines.providers import (
     to_dispatch,
 )
 from pipeline.errors import RequestError, RunError, UnavailableError, brief, suggest
+from pipeline.files import read_json
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.onnx_file import describe_onnx
 
@@ -41,7 +44,9 @@ TYPED_OPTIONS = {
     "enable_mem_pattern": bool,
     "use_deterministic_compute": bool,
     "config_entries": dict,
+    "io_binding": bool,
 }
+FUSION_CHOICES = {"auto": "auto", "on": "on", "off": "off", True: "on", False: "off"}
 
 
 class OnnxRuntimeEngine(Engine):
@@ -49,8 +54,18 @@ class OnnxRuntimeEngine(Engine):
     package = "onnxruntime"
     formats = (Format.ONNX,)
     devices = (DeviceType.CPU, DeviceType.CUDA)
-    option_names = (*NAMED_OPTIONS, *TYPED_OPTIONS)
+    option_names = (*NAMED_OPTIONS, *TYPED_OPTIONS, "fusion")
     takes_providers = True
+    needs_fp16_file = True
+
+    @property
+    def fusion(self) -> str:
+        # YAML reads a bare on or off as a truth value.
+        return FUSION_CHOICES[self.options.get("fusion", "auto")]
+
+    def precisions(self, device: Device) -> Sequence[str]:
+        # The CPU provider would widen fp16 again, and the CUDA provider has few integer kernels.
+        return ("fp32", "int8") if device.type is DeviceType.CPU else ("fp32", "fp16")
 
     def version(self) -> str:
         # The GPU wheel has another distribution name, so ask the module.
@@ -58,6 +73,8 @@ class OnnxRuntimeEngine(Engine):
 
     def check_options(self) -> None:
         super().check_options()
+        if self.options.get("fusion", "auto") not in tuple(FUSION_CHOICES):
+            raise RequestError(f"engine.options.fusion cannot be '{self.options['fusion']}'. Use auto, on or off.")
         for key, value in self.options.items():
             if key in NAMED_OPTIONS and value not in tuple(names := NAMED_OPTIONS[key][1]):
                 raise RequestError(f"engine.options.{key} cannot be '{value}'. {suggest(str(value), names)}")
@@ -90,26 +107,52 @@ class OnnxRuntimeEngine(Engine):
             raise RequestError(
                 f"onnxruntime cannot open {model.path}: {brief(error)}. Export it again, or upgrade onnxruntime."
             ) from error
-        session = OnnxRuntimeSession(runtime, model)
+        session = (
+            BoundSession(runtime, model, target.device)
+            if self._binds(model, target)
+            else OnnxRuntimeSession(runtime, model)
+        )
         if target.device.type is not DeviceType.CPU:
             self._check_placement(session, target.device)
         return session
 
     def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
         # With one thread a session has no pool: each caller does its own work, on shared weights.
-        return [self.open(model, target)] * count if target.threads == 1 else super().open_streams(model, target, count)
+        return (
+            [self.open(model, target)] * count
+            if target.threads == 1 and not self._binds(model, target)
+            else super().open_streams(model, target, count)
+        )
 
-    def best_streams(self, target: Target) -> int:
+    def best_streams(self, model: Model, target: Target) -> int:
         return target.threads if target.device.type is DeviceType.CPU else 1
 
-    def _start(self, model: str | bytes, target: Target) -> Any:
+    def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
+        runtime = self._start(os.fspath(model.path), target, profile_to=trace.with_suffix(""))
+        for feeds in (batches[0], *batches):
+            runtime.run(None, feeds)
+        events = read_json(Path(runtime.end_profiling()).replace(trace))
+        warmed_up = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+        nodes = (event for event in events if event["name"].endswith("_kernel_time") and event["ts"] >= warmed_up)
+        return [OperatorTime(event["args"]["op_name"], event["dur"] / 1000) for event in nodes]
+
+    def _binds(self, model: Model, target: Target) -> bool:
+        """Only tensors of numbers can be bound."""
+        description = describe_onnx(model.path)
+        is_numeric = all(spec.dtype != "object" for spec in description.inputs + description.outputs)
+        return is_numeric and bool(self.options.get("io_binding", target.device.type is not DeviceType.CPU))
+
+    def _start(self, model: str | bytes, target: Target, profile_to: Path | None = None) -> Any:
         ort = _runtime()
         providers = self._providers(target.device)
         if target.device.type is DeviceType.CUDA:
             ort.preload_dlls()
+        options = self._session_options(target)
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         runtime = ort.InferenceSession(
             model,
-            self._session_options(target),
+            options,
             providers=[(provider.name, dict(provider.options)) for provider in providers],
             # Left on, a failure on the GPU moves the session to the CPU with only a log line.
             enable_fallback=False,
@@ -130,6 +173,7 @@ class OnnxRuntimeEngine(Engine):
         options.intra_op_num_threads = target.threads
         options.inter_op_num_threads = 1
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(target.spin)))
         for key, value in self.options.items():
             if key == "config_entries":
                 for entry, setting in value.items():
@@ -137,11 +181,11 @@ class OnnxRuntimeEngine(Engine):
             elif key in NAMED_OPTIONS:
                 enum, members = NAMED_OPTIONS[key]
                 setattr(options, key, getattr(getattr(ort, enum), members[value]))
-            else:
+            elif key not in ("io_binding", "fusion"):
                 setattr(options, key, value)
         return options
 
-    def _check_placement(self, session: "OnnxRuntimeSession", device: Device) -> None:
+    def _check_placement(self, session: OnnxRuntimeSession, device: Device) -> None:
         """Shape arithmetic belongs on the CPU; the heavy work does not."""
         if set(session.placement) <= {CPU.name}:
             raise RunError(f"onnxruntime placed no operator of this model on {device}. Use device=cpu.")
@@ -151,27 +195,6 @@ class OnnxRuntimeEngine(Engine):
             if self.strict:
                 raise RunError(message)
             log.warning(message)
-
-
-class OnnxRuntimeSession(Session):
-    def __init__(self, runtime: Any, model: Model) -> None:
-        self._runtime = runtime
-        self.outputs = describe_onnx(model.path).outputs
-        self._names = [output.name for output in self.outputs]
-        self.threads = runtime.get_session_options().intra_op_num_threads
-        nodes = [
-            (subgraph.ep_name, node.op_type)
-            for subgraph in runtime.get_provider_graph_assignment_info()
-            for node in subgraph.get_nodes()
-        ]
-        self.placement = dict(Counter(provider for provider, _ in nodes))
-        self.cpu_operators = {kind for provider, kind in nodes if provider == CPU.name}
-
-    def run(self, feeds: Arrays) -> Arrays:
-        return dict(zip(self._names, self._runtime.run(self._names, feeds), strict=True))
-
-    def close(self) -> None:
-        self._runtime = None
 
 
 def _runtime() -> Any:

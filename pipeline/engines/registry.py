@@ -11,11 +11,15 @@ from pipeline.errors import RequestError, suggest
 class EngineType(StrEnum):
     ONNXRUNTIME = "onnxruntime"
     TORCH = "torch"
+    OPENVINO = "openvino"
+    TORCH_COMPILE = "torch_compile"
 
 
 _CLASSES = {
     EngineType.ONNXRUNTIME: "pipeline.engines.onnxruntime:OnnxRuntimeEngine",
     EngineType.TORCH: "pipeline.engines.torch:TorchEngine",
+    EngineType.OPENVINO: "pipeline.engines.openvino:OpenVinoEngine",
+    EngineType.TORCH_COMPILE: "pipeline.engines.torch_compile:TorchCompileEngine",
 }
 
 

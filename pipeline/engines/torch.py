@@ -1,14 +1,19 @@
 """PyTorch, eager."""
 
 import importlib.metadata
+import math
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import no_cuda_because
-from pipeline.engines.base import Engine, Session, Target
+from pipeline.engines.base import Engine, OperatorTime, Session, Target
 from pipeline.errors import UnavailableError, brief
-from pipeline.models.model import TORCH_FORMATS, Model
+from pipeline.models.model import TORCH_FORMATS, Arrays, Format, Model
+
+MOST_STREAMS = 4
 
 
 class TorchEngine(Engine):
@@ -17,6 +22,42 @@ class TorchEngine(Engine):
     formats = TORCH_FORMATS
     devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL)
     option_names: tuple[str, ...] = ()
+
+    def precisions(self, device: Device) -> Sequence[str]:
+        # torch has deprecated its own int8.
+        return ("fp32", "fp16", "bf16")
+
+    def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
+        session = self.open(model, target)
+        return [session, *(session if _is_stateless(model) else self.open(model, target) for _ in range(count - 1))]
+
+    def best_streams(self, model: Model, target: Target) -> int:
+        """The callers take turns at Python's lock between operators, so a few are the most that help."""
+        return (
+            math.gcd(target.threads, MOST_STREAMS)
+            if target.device.type is DeviceType.CPU and _is_stateless(model)
+            else 1
+        )
+
+    def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
+        import torch
+
+        session = self.open(model, target)
+        for feeds in batches:
+            session.run(feeds)
+        with torch.profiler.profile() as profiler:
+            for feeds in batches:
+                session.run(feeds)
+        profiler.export_chrome_trace(str(trace))
+        on_cuda = target.device.type is DeviceType.CUDA
+        return [
+            OperatorTime(
+                row.key, (row.self_device_time_total if on_cuda else row.self_cpu_time_total) / 1000, row.count
+            )
+            for row in profiler.key_averages()
+            # A kernel's time is already counted under the operator that launched it.
+            if row.device_type.name == "CPU"
+        ]
 
     def probe(self, device: Device) -> str:
         if device.type is DeviceType.CPU:
@@ -38,6 +79,11 @@ class TorchEngine(Engine):
         from pipeline.engines.torch_session import TorchSession
 
         return TorchSession(model, target)
+
+
+def _is_stateless(model: Model) -> bool:
+    """A user's own module may keep things between calls, so it is never called from two threads."""
+    return model.format is Format.TRANSFORMERS
 
 
 def _find_cuda(device: Device) -> str:

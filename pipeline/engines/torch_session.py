@@ -11,6 +11,8 @@ from pipeline.engines.base import Session, Target
 from pipeline.models.model import Arrays, Model
 from pipeline.models.torch_module import Tensors, load_module
 
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 class TorchSession(Session):
     def __init__(self, model: Model, target: Target) -> None:
@@ -20,6 +22,9 @@ class TorchSession(Session):
         self._module = load_module(model)
         if target.device.type is not DeviceType.CPU:
             self._module.move_to(self._device)
+        self._dtype = HALF_TYPES.get(target.precision) if target.precision != model.precision else None
+        if self._dtype:
+            self._module.module.to(self._dtype)
         if target.device.type is DeviceType.CUDA:
             # cuDNN's default is TF32, which keeps 10 bits of mantissa and is not fp32.
             torch.backends.cudnn.allow_tf32 = False
@@ -27,12 +32,20 @@ class TorchSession(Session):
 
     def run(self, feeds: Arrays) -> Arrays:
         with torch.inference_mode():
-            outputs = self._module(to_tensors(feeds, self._device))
+            tensors = to_tensors(feeds, self._device)
+            if self._dtype:
+                outputs = _recast(self._call(_recast(tensors, self._dtype)), torch.float32)
+            else:
+                outputs = self._call(tensors)
             # The copy to the host waits for the device, so a timed call covers all of the work.
             return to_arrays(outputs)
 
+    def _call(self, tensors: Tensors) -> Tensors:
+        return self._module(tensors)
+
     def close(self) -> None:
-        del self._module
+        # Streams may share this session, and each of them closes it.
+        vars(self).pop("_module", None)
         if self._device.type != "cpu":
             getattr(torch, self._device.type).empty_cache()
 
@@ -44,6 +57,10 @@ def to_tensors(feeds: Arrays, device: torch.device | None = None) -> Tensors:
 
 def to_arrays(outputs: Tensors) -> Arrays:
     return {name: _to_array(tensor) for name, tensor in outputs.items()}
+
+
+def _recast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 
 
 def _to_tensor(array: NDArray[Any]) -> torch.Tensor:

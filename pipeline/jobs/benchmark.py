@@ -8,6 +8,7 @@ from pipeline.config.schema import BenchmarkConfig
 from pipeline.devices.cpu import usable_cores
 from pipeline.files import write_json
 from pipeline.jobs.base import Job
+from pipeline.jobs.profile import add_profile, require_profiler
 from pipeline.jobs.statistics import doubts, summarise
 from pipeline.jobs.timing import TimingPlan, measure
 from pipeline.runs.context import RunContext
@@ -20,6 +21,10 @@ SAMPLES_FORMAT = 1
 
 
 class Benchmark(BenchmarkConfig, Job):
+    def get_ready(self, context: RunContext) -> None:
+        if self.profile:
+            require_profiler(context.build.engine)
+
     def run(self, context: RunContext) -> None:
         build, config, record = context.build, context.config, context.record
         batch_size = batch_size_of(build.inputs, context.hints, context.number("batch_size"))
@@ -36,7 +41,7 @@ class Benchmark(BenchmarkConfig, Job):
         log.info("timing %d x %g s on %s", self.repeats, self.duration_s, build.target.device)
         context.wait_for_quiet()
         repeats = [
-            in_fresh_process(measure, build, batches, plan, threads=build.target.threads // streams)
+            in_fresh_process(measure, build, batches, plan, threads=build.target.threads // streams or 1)
             for _ in range(self.repeats)
         ]
 
@@ -46,3 +51,5 @@ class Benchmark(BenchmarkConfig, Job):
         record.metrics.update(summarise(repeats, batch_size))
         for doubt in doubts(repeats, usable_cores()):
             log.warning(doubt)
+        if self.profile:
+            add_profile(context, batches)

@@ -38,6 +38,8 @@ def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
         "calls": len(pooled),
         "rows": len(pooled) * batch_size,
     }
+    if compiled := [repeat.compile_s for repeat in repeats if repeat.compile_s is not None]:
+        metrics["compile_s"] = max(compiled)
     if factor := interval_factor(_medians_ms(repeats)):
         metrics["latency_p50_low_ms"] = metrics["latency_p50_ms"] / factor
         metrics["latency_p50_high_ms"] = metrics["latency_p50_ms"] * factor

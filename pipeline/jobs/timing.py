@@ -10,6 +10,7 @@ from itertools import cycle
 from typing import Any
 
 from pipeline.build.build import Build
+from pipeline.build.graph import total_compile_s
 from pipeline.jobs.usage import OtherWork, peak_rss_mb
 from pipeline.models.model import Arrays
 
@@ -36,6 +37,7 @@ class Repeat:
     other_cores: float | None
     threads: int
     placement: dict[str, int]
+    compile_s: float | None = None
 
 
 def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
@@ -64,6 +66,10 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
 
         streams = [[graph.bind(feeds) for feeds in batches] for graph in graphs]
         for calls in streams:
+            if build.engine.compiles_on_call:
+                shapes = (tuple(array.shape for array in feeds.values()) for feeds in batches)
+                for call in dict(zip(shapes, calls, strict=True)).values():
+                    call()
             for _, call in zip(range(plan.warmup), cycle(calls)):
                 call()
         # Imports leave millions of objects behind, and a full collection over them would land in one sample.
@@ -86,4 +92,5 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
             peak_rss_mb=peak_rss_mb(),
             threads=sum(graph.threads for graph in graphs),
             placement=graphs[0].placement,
+            compile_s=total_compile_s(graphs),
         )

@@ -82,6 +82,8 @@ class Model:
     files: tuple[Path, ...] = ()
     inputs: tuple[TensorSpec, ...] = ()
     precision: str = "fp32"
+    #: How many there are.
+    weights: int = 0
     source: str = "files"
     revision: str | None = None
     trust: bool = False

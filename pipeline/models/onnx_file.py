@@ -18,8 +18,9 @@ from pipeline.models.sniff import FETCH_AGAIN, read_head
 if TYPE_CHECKING:
     import onnx
 
-DESCRIPTION_VERSION = 1
+DESCRIPTION_VERSION = 2
 INT8_OPERATORS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm"}
+WEIGHTED = ("Conv", "MatMul", "Gemm")
 KEEPS_VALUES = {"Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatten"}
 FLOAT_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 
@@ -32,6 +33,9 @@ class OnnxDescription:
     #: Each external weight file, with the size it must at least have.
     weight_bytes: dict[str, int]
     operators: dict[str, int]
+    #: Convolutions and matrix products with a stored weight, by operator.
+    weighted_layers: dict[str, int]
+    weights: int
 
     @property
     def weight_files(self) -> list[str]:
@@ -77,6 +81,8 @@ def _parse(path: Path) -> OnnxDescription:
         precision=_precision(tensors, operators),
         weight_bytes=_external_sizes(tensors),
         operators=dict(operators),
+        weighted_layers=dict(Counter(n.op_type for n in graph.node if n.op_type in WEIGHTED and n.input[1] in weights)),
+        weights=sum(math.prod(tensor.dims) for tensor in tensors),
     )
 
 

@@ -16,7 +16,7 @@ from pipeline.models.model import Format, Model, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 
 PathLike = str | os.PathLike[str]
-SIGNATURE_VERSION = 1
+SIGNATURE_VERSION = 2
 
 
 def read_model(paths: PathLike | Sequence[PathLike], trust: bool = False, **provenance: Any) -> Model:
@@ -64,12 +64,16 @@ def with_torch_signature(model: Model, remember: bool = True) -> Model:
         from pipeline.models.torch_module import load_module
 
         module = load_module(model)
-        return {"inputs": [asdict(spec) for spec in module.inputs], "precision": module.precision}
+        return {
+            "inputs": [asdict(spec) for spec in module.inputs],
+            "precision": module.precision,
+            "weights": module.weights,
+        }
 
     key = key_of("signature", SIGNATURE_VERSION, torch_identity(model), model.trust)
     facts = cached_fact(key, inspect) if remember else inspect()
     inputs = tuple(TensorSpec(**spec) for spec in facts["inputs"])
-    return replace(model, inputs=inputs, precision=facts["precision"])
+    return replace(model, inputs=inputs, precision=facts["precision"], weights=facts["weights"])
 
 
 def torch_identity(model: Model) -> list[Any]:
@@ -93,7 +97,7 @@ def _with_onnx_signature(model: Model, layout: Layout) -> Model:
     if "config.json" in layout.files:
         limit = position_limit(read_json(layout.files["config.json"]))
         inputs = tuple(replace(spec, max_length=limit) if spec.name == "input_ids" else spec for spec in inputs)
-    return replace(model, path=path, inputs=inputs, precision=description.precision)
+    return replace(model, path=path, inputs=inputs, precision=description.precision, weights=description.weights)
 
 
 def position_limit(config: dict[str, Any]) -> int | None:

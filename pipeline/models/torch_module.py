@@ -43,6 +43,10 @@ class TorchModule:
             return "int8"
         return FLOAT_PRECISIONS[float_dtype(self.module)]
 
+    @property
+    def weights(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
     def move_to(self, device: torch.device) -> None:
         if self.program is None:
             self.module.to(device)

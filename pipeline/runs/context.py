@@ -76,7 +76,9 @@ class RunContext:
         exact = batch_size_of(inputs, self.hints, asked) if self.job.exact_batches else None
         try:
             if self.data or self.prepared_task.natural_rows() is not None:
-                return TaskSamples(self.prepared_task, self.data, exact, asked, fixed_batch_of(inputs))
+                return TaskSamples(
+                    self.prepared_task, self.data, exact, asked, fixed_batch_of(inputs), self.model.weights
+                )
         except UnsupportedError:
             # With no data, a model whose text or images we cannot prepare can still be timed.
             if self.data:

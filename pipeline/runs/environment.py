@@ -21,6 +21,7 @@ PACKAGES = (
     "onnxruntime",
     "onnxruntime-gpu",
     "onnxscript",
+    "openvino",
     "tokenizers",
     "torch",
     "transformers",

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import IO, Any, Self, TypeVar, cast
+from typing import IO, Any, Generic, Self, TypeVar, cast
 
 from pipeline.errors import PipelineError, RunError, brief
 
@@ -123,18 +123,42 @@ class Child:
         return f"The worker crashed with {signal.Signals(-code).name} ({signal.strsignal(-code)})."
 
 
-def in_fresh_process(function: Callable[..., T], *args: Any, threads: int | None = None) -> T:
-    """Call `function` in a new process and wait; its messages go on up to our own parent."""
-    # Native pools size themselves on import, before any API call could tell them.
-    env = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
-    with Child(function, *args, env=env) as child:
-        while not isinstance(message := child.receive(), Outcome):
-            tell_parent(message)
-            if isinstance(message, Question):
-                child.send(hear_parent())
-    if message.error:
-        raise message.error
-    return cast(T, message.value)
+class FreshCall(Generic[T]):
+    """A call in a new process, whose messages go on up to our own parent."""
+
+    def __init__(self, function: Callable[..., T], *args: Any, threads: int, spin: bool = True) -> None:
+        # Native pools size themselves on import, before any API call could tell them.
+        env = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        self._child = Child(function, *args, env=env if spin else {**env, "OMP_WAIT_POLICY": "PASSIVE"})
+        self._held: Question | Outcome | None = None
+
+    def until_it_asks(self) -> None:
+        """Let it run as far as its first question, and leave that unanswered."""
+        while self._held is None:
+            message = self._child.receive()
+            if isinstance(message, Question | Outcome):
+                self._held = message
+            else:
+                tell_parent(message)
+        if isinstance(self._held, Outcome) and self._held.error:
+            raise self._held.error
+
+    def result(self) -> T:
+        with self._child:
+            self.until_it_asks()
+            while isinstance(self._held, Question):
+                tell_parent(self._held)
+                self._child.send(hear_parent())
+                self._held = None
+                self.until_it_asks()
+        return cast(T, cast(Outcome, self._held).value)
+
+    def abandon(self) -> None:
+        self._child.close()
+
+
+def in_fresh_process(function: Callable[..., T], *args: Any, threads: int) -> T:
+    return FreshCall(function, *args, threads=threads).result()
 
 
 _parent: Connection | None = None

@@ -62,6 +62,7 @@ class RunRecord:
     build: Section = field(default_factory=Section)
     stages: Section = field(default_factory=Section)
     metrics: Section = field(default_factory=Section)
+    profile: Section = field(default_factory=Section)
     warnings: list[str] = field(default_factory=list)
     tracking: Section = field(default_factory=Section)
     overrides: list[str] = field(default_factory=list)

@@ -25,7 +25,7 @@ from pipeline.tracking.tracker import Tracker, TrackingError
 
 log = logging.getLogger(__name__)
 
-WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics")
+WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics", "profile")
 
 
 @dataclass(frozen=True)

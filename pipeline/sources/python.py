@@ -41,4 +41,4 @@ class PythonSource(PythonConfig, Source):
 
         loaded = load_module(model)
         sha256 = key_of(factory.path, self.kwargs, fingerprint(loaded.module))
-        return replace(model, sha256=sha256, inputs=loaded.inputs, precision=loaded.precision)
+        return replace(model, sha256=sha256, inputs=loaded.inputs, precision=loaded.precision, weights=loaded.weights)

@@ -11,8 +11,11 @@ from pipeline.models.model import Arrays
 from pipeline.tasks.base import Encoded, Positions
 
 # On a CPU, a batch's activations should stay in the cache. An accelerator wants to be kept full.
-CPU_TOKEN_BUDGET = 512
+CPU_TOKEN_BUDGET = 256
 ACCELERATOR_TOKEN_BUDGET = 16_384
+# For a very small model, the cost of a call outweighs the work in it.
+SMALL_MODEL_WEIGHTS = 1_000_000
+SMALL_MODEL_TOKEN_BUDGET = 4096
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,9 @@ class Batching:
     fixed_rows: int | None = None
 
     @classmethod
-    def for_device(cls, device: Device, max_rows: int | None, fixed_rows: int | None) -> "Batching":
-        return cls(
-            CPU_TOKEN_BUDGET if device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET, max_rows, fixed_rows
-        )
+    def for_model(cls, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> "Batching":
+        on_cpu = SMALL_MODEL_TOKEN_BUDGET if weights < SMALL_MODEL_WEIGHTS else CPU_TOKEN_BUDGET
+        return cls(on_cpu if device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET, max_rows, fixed_rows)
 
     def split(self, encoded: Encoded, positions: Iterable[int]) -> Iterator[Positions]:
         """Longest first, so that the short batches at the end even out the streams."""

@@ -31,14 +31,17 @@ class TaskSamples(Samples):
     batch_size: int | None
     max_rows: int | None
     fixed_rows: int | None
+    weights: int
 
     def __post_init__(self) -> None:
         self.origin = "data" if self.data else "built-in"
         self.classifies = self.task.classifies
 
     def identity(self) -> Any:
-        data = self.data.identity() if self.data else None
-        return [data, self.task.identity(), self.batch_size, self.max_rows, self.fixed_rows]
+        return [self.rows_identity(), self.batch_size, self.max_rows, self.fixed_rows]
+
+    def rows_identity(self) -> Any:
+        return [self.data.identity() if self.data else None, self.task.identity()]
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         return self.task.answer(feeds, outputs)
@@ -52,7 +55,7 @@ class TaskSamples(Samples):
         positions = self._readable(self._shuffled[start : start + max(rows, self.batch_size or 0)], required=True)
         if self.batch_size:
             return list(self._exact_batches(positions, self.batch_size))
-        batching = Batching.for_device(device, self.max_rows, self.fixed_rows)
+        batching = Batching.for_model(self.weights, device, self.max_rows, self.fixed_rows)
         return [
             filled(self._encoded.feeds(batch), self.fixed_rows) for batch in batching.split(self._encoded, positions)
         ]

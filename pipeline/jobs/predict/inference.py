@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from pipeline.build.graph import Graph
 from pipeline.data.arrays import text_column, to_arrow
-from pipeline.errors import RequestError, RunError, UnsupportedError
+from pipeline.errors import ConversionError, RequestError, RunError, UnsupportedError
 from pipeline.jobs.predict.journal import CLASS, ERROR, ROW, TRUNCATED
 from pipeline.tasks.base import Encoded, Positions, RowError, Task
 from pipeline.tasks.batches import filled
@@ -53,6 +53,8 @@ class Inference:
         """A batch that fails is halved until the rows at fault stand alone."""
         try:
             return [self._run_whole(encoded, positions)]
+        except ConversionError:
+            raise
         except (RowError, RunError) as error:
             if len(positions) == 1:
                 return [failures({int(positions[0]): str(error).rstrip(".")})]

@@ -1,11 +1,11 @@
 """The predict job: a user's data in, one row of results out for each row."""
 
 import logging
-import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from pipeline.build.graph import Graph
+from pipeline.build.build import Build
 from pipeline.build.inputs import fixed_batch_of
 from pipeline.cache.store import key_of
 from pipeline.config.schema import PredictConfig
@@ -16,8 +16,9 @@ from pipeline.jobs.base import Job
 from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.quality import read_labels
 from pipeline.jobs.predict.session import PredictPlan, predict, refuse_to_replace
+from pipeline.jobs.profile import add_profile, require_profiler
 from pipeline.runs.context import RunContext
-from pipeline.runs.process import in_fresh_process
+from pipeline.runs.process import FreshCall
 from pipeline.runs.record import PREDICTIONS_NAME
 from pipeline.tasks.batches import Batching
 
@@ -25,10 +26,13 @@ log = logging.getLogger(__name__)
 
 # With fewer rows than this for each stream, one wide stream finishes sooner.
 ROWS_PER_STREAM = 16
+PROFILED_ROWS = 128
+WARM_UP_ROWS = 16
 
 
 class Predict(PredictConfig, Job):
     exact_batches = False
+    _built: Build | None = None
 
     def check(self, context: RunContext) -> None:
         output = self._output(context)
@@ -46,17 +50,28 @@ class Predict(PredictConfig, Job):
         except OSError as error:
             raise RequestError(f"Cannot write to {output.parent}: {error.strerror}. Change job.output.") from error
 
+    def get_ready(self, context: RunContext) -> None:
+        """The model opens in a process of its own, where no conversion has touched the memory peak."""
+        if self.profile:
+            require_profiler(context.build.engine)
+        self._plan = plan = self._make_plan(context)
+        self._built = context.build
+        self._call = FreshCall(predict, plan, threads=plan.build.target.threads // plan.streams or 1, spin=False)
+        self._call.until_it_asks()
+
     def run(self, context: RunContext) -> None:
-        plan, record = self._plan(context), context.record
-        # Only a worker that has converted or verified nothing has a memory peak that is the model's own.
-        if Graph.ever_opened or "torch" in sys.modules:
-            predicted = in_fresh_process(predict, plan, threads=plan.build.target.threads // plan.streams)
-        else:
-            predicted = predict(plan)
-        context.waited_s += predicted.waited_s
+        # A user's stage may have made or replaced the build.
+        if self._built is not context.build:
+            if self._built:
+                self._call.abandon()
+            self.get_ready(context)
+        context.wait_for_quiet()
+        plan, predicted, record = self._plan, self._call.result(), context.record
         record.metrics.update(predicted.metrics)
         record.engine.update(predicted.engine)
         record.data.update(output=str(plan.output))
+        if self.profile:
+            add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
         if failed := predicted.metrics["rows_failed"]:
             write_json(context.folder / "failures.json", predicted.failures)
             first = predicted.failures[0]
@@ -66,7 +81,7 @@ class Predict(PredictConfig, Job):
         if truncated := predicted.metrics.get("rows_truncated"):
             log.warning("Rows cut to the length limit: %d. Split long texts to use all of them.", truncated)
 
-    def _plan(self, context: RunContext) -> PredictPlan:
+    def _make_plan(self, context: RunContext) -> PredictPlan:
         build, data, task, output = context.build, context.data, context.prepared_task, self._output(context)
         assert data is not None
         skip_errors = self.on_error == "skip"
@@ -75,16 +90,19 @@ class Predict(PredictConfig, Job):
         home = user_path(context.config.output_dir) / ".partial" / key[:32]
         if self.output:
             home = output.with_name(f".{output.name}.partial")
-        parallel = build.engine.best_streams(build.target)
+        parallel = build.engine.best_streams(build.model, build.target)
         return PredictPlan(
-            build=build,
+            build=replace(build, target=replace(build.target, spin=False)),
             task=task,
             data=data,
-            batching=Batching.for_device(
-                build.target.device, context.number("batch_size"), fixed_batch_of(build.inputs)
+            batching=Batching.for_model(
+                context.model.weights, build.target.device, context.number("batch_size"), fixed_batch_of(build.inputs)
             ),
             streams=context.number("streams") or (parallel if data.rows >= ROWS_PER_STREAM * parallel else 1),
             journal=Journal(home, key),
+            warm_up=context.samples.checks(WARM_UP_ROWS, build.target.device, False)
+            if build.engine.compiles_on_call
+            else [],
             output=output,
             overwrite=self.overwrite,
             skip_errors=skip_errors,

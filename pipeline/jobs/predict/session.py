@@ -1,10 +1,11 @@
 """One attempt at a predict job, from the saved progress to the finished file."""
 
 import errno
+import itertools
 import logging
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.build.build import Build
+from pipeline.build.graph import Graph, total_compile_s
 from pipeline.data.dataset import Dataset
 from pipeline.data.writers import Output, npy_dtype, writer_for
 from pipeline.devices.device import DeviceType
@@ -22,6 +24,7 @@ from pipeline.jobs.predict.inference import Inference, Stopwatch
 from pipeline.jobs.predict.journal import ERROR, Journal
 from pipeline.jobs.predict.local import LocalExecutor
 from pipeline.jobs.usage import peak_rss_mb
+from pipeline.models.model import Arrays
 from pipeline.runs.messages import Progress, wait_for_quiet
 from pipeline.runs.process import tell_parent
 from pipeline.tasks.base import Task
@@ -41,6 +44,7 @@ class PredictPlan:
     batching: Batching
     streams: int
     journal: Journal
+    warm_up: list[Arrays]
     output: Path
     overwrite: bool
     skip_errors: bool
@@ -54,7 +58,6 @@ class Predicted:
     metrics: dict[str, float]
     engine: dict[str, Any]
     failures: list[dict[str, object]]
-    waited_s: float
 
 
 def refuse_to_replace(output: Path, overwrite: bool) -> None:
@@ -65,8 +68,20 @@ def refuse_to_replace(output: Path, overwrite: bool) -> None:
 def predict(plan: PredictPlan) -> Predicted:
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.build.target.threads))
     try:
-        with plan.journal.held():
-            return _Attempt(plan).run()
+        with ExitStack() as stack:
+            start = time.perf_counter()
+            graphs = [stack.enter_context(graph) for graph in plan.build.open_streams(plan.streams)]
+            opening = {"open_ms": (time.perf_counter() - start) * 1000}
+            for graph, feeds in itertools.product(graphs, plan.warm_up):
+                with suppress(RunError):
+                    graph.run(feeds)
+            wait_for_quiet()
+            with plan.journal.held():
+                predicted = _Attempt(plan, graphs).run()
+            predicted.metrics.update(opening)
+            if (compile_s := total_compile_s(graphs)) is not None:
+                predicted.metrics["compile_s"] = compile_s
+            return predicted
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -77,45 +92,34 @@ def predict(plan: PredictPlan) -> Predicted:
 
 
 class _Attempt:
-    def __init__(self, plan: PredictPlan) -> None:
-        self._plan, self._watch = plan, Stopwatch()
+    def __init__(self, plan: PredictPlan, graphs: list[Graph]) -> None:
+        self._plan, self._graphs, self._watch = plan, graphs, Stopwatch()
         self._resumed = self._done = plan.journal.recover(keep_failures=plan.skip_errors)
         self._began = self._reported = time.perf_counter()
         self._first_results: pa.Table | None = None
 
     def run(self) -> Predicted:
-        plan, data = self._plan, self._plan.data
+        plan, data, graphs = self._plan, self._plan.data, self._graphs
         if self._resumed:
             log.info("resuming: %s of %s rows are done", f"{self._resumed:,}", f"{data.rows:,}")
-        with ExitStack() as stack:
-            start = time.perf_counter()
-            graphs = [stack.enter_context(graph) for graph in plan.build.open_streams(plan.streams)]
-            open_ms = (time.perf_counter() - start) * 1000
-            waited_s = wait_for_quiet()
-            self._began = time.perf_counter()
-            scored = data.label_column is not None
-            inference = Inference(graphs, plan.task, plan.batching.fixed_rows, scored, self._watch)
-            executor = LocalExecutor(
-                data, plan.task, inference, plan.batching, plan.journal, self._watch, plan.skip_errors, self._on_results
-            )
-            executor.run(self._threads())
+        scored = data.label_column is not None
+        inference = Inference(graphs, plan.task, plan.batching.fixed_rows, scored, self._watch)
+        executor = LocalExecutor(
+            data, plan.task, inference, plan.batching, plan.journal, self._watch, plan.skip_errors, self._on_results
+        )
+        executor.run(self._threads())
         self._report()
         with self._watch("write"):
             assembly = self._write()
         seconds = time.perf_counter() - self._began
 
         metrics = assembly.metrics() | {f"{work}_s": self._watch.seconds[work] for work in WORK}
-        metrics |= {
-            "rows_resumed": self._resumed,
-            "predict_s": seconds,
-            "open_ms": open_ms,
-            "peak_rss_mb": peak_rss_mb(),
-        }
+        metrics |= {"rows_resumed": self._resumed, "predict_s": seconds, "peak_rss_mb": peak_rss_mb()}
         engine = {"streams": plan.streams, "threads": sum(g.threads for g in graphs), "placement": graphs[0].placement}
         if self._done > self._resumed:
             metrics["throughput_per_s"] = (self._done - self._resumed) / seconds
             engine["batch_size"] = plan.batching.fixed_rows or executor.largest_batch
-        return Predicted(metrics, engine, assembly.failures, waited_s)
+        return Predicted(metrics, engine, assembly.failures)
 
     def _threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""

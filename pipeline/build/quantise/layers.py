@@ -1,0 +1,73 @@
+"""The layers of an ONNX graph that int8 applies to, and their weights in eight bits."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+# The first operator set with per-channel scales.
+OLDEST_OPSET = 13
+CHANNEL_AXES = {"Conv": 0, "MatMul": 1, "Gemm": 1}
+
+
+def load_graph(path: Path) -> onnx.ModelProto:
+    """With a name of its own on every node, since layers are chosen by name."""
+    model = onnx.load(path, format="protobuf")
+    if any(opset.domain == "" and opset.version < OLDEST_OPSET for opset in model.opset_import):
+        model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    # The quantiser transposes some weights, and then trips over their recorded shapes.
+    del model.graph.value_info[:]
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for stale in [value for value in model.graph.input if value.name in weights]:
+        model.graph.input.remove(stale)
+    model.ir_version = max(model.ir_version, 7)
+    seen = {""}
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.name or node.op_type}_{number}" if node.name in seen else node.name
+        seen.add(node.name)
+    return model
+
+
+def save_graph(model: onnx.ModelProto, path: Path) -> None:
+    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+
+
+def weighted_layers(model: onnx.ModelProto, with_convolutions: bool) -> list[onnx.NodeProto]:
+    ranks = {t.name: len(t.dims) for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
+    return [
+        node
+        for node in model.graph.node
+        if (node.op_type in ("MatMul", "Gemm") and ranks.get(node.input[1]) == 2)
+        or (node.op_type == "Conv" and with_convolutions and node.input[1] in ranks)
+    ]
+
+
+def rounded_weight(model: onnx.ModelProto, layer: onnx.NodeProto, levels: int) -> onnx.NodeProto:
+    """Add the layer's weight in eight bits, with a scale for each channel. The returned node restores floats."""
+    weight = numpy_helper.to_array(next(t for t in model.graph.initializer if t.name == layer.input[1]))
+    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in layer.attribute)
+    axis = 0 if is_transposed else CHANNEL_AXES[layer.op_type]
+    others = tuple(other for other in range(weight.ndim) if other != axis)
+    scale = np.maximum(np.abs(weight).max(axis=others, keepdims=True), 1e-12) / levels
+    parts = {
+        f"{layer.name}/weight": (np.round(weight / scale) + 128).astype(np.uint8),
+        f"{layer.name}/scale": scale.reshape(-1).astype(np.float32),
+        f"{layer.name}/zero": np.full(scale.size, 128, np.uint8),
+    }
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in parts.items())
+    return helper.make_node("DequantizeLinear", list(parts), [f"{layer.name}/rounded"], axis=axis)
+
+
+def insert_before(model: onnx.ModelProto, added: dict[str, list[onnx.NodeProto]]) -> None:
+    """Put nodes in front of the layers they feed, and drop the weights that nothing reads any more."""
+    graph = model.graph
+    nodes = [copy.deepcopy(new) for node in graph.node for new in (*added.get(node.name, ()), node)]
+    del graph.node[:]
+    graph.node.extend(nodes)
+    if not any(attribute.HasField("g") for node in nodes for attribute in node.attribute):
+        used = {name for node in nodes for name in node.input} | {output.name for output in graph.output}
+        for position in reversed(range(len(graph.initializer))):
+            if graph.initializer[position].name not in used:
+                del graph.initializer[position]

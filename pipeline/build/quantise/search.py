@@ -1,0 +1,102 @@
+"""Choose the int8 recipe, and keep just enough layers in float to pass the gate."""
+
+import logging
+import platform
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pipeline.build.build import Build
+from pipeline.build.export import rewritten
+from pipeline.build.gate import Gate
+from pipeline.cache.store import cached_fact, key_of
+from pipeline.config.schema import ParityConfig
+from pipeline.devices.cpu import cpu_flags
+from pipeline.errors import RequestError, UnsupportedError
+from pipeline.models.model import Arrays
+from pipeline.models.onnx_file import describe_onnx
+
+log = logging.getLogger(__name__)
+
+INT8_VERSION = 1
+RANKING_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    #: static, dynamic, or weights (the engine rounds the activations itself).
+    kind: str
+    reduced_range: bool
+
+    @property
+    def levels(self) -> int:
+        return 64 if self.reduced_range else 127
+
+
+def choose_recipe(build: Build) -> Recipe:
+    layers = describe_onnx(build.model.path).weighted_layers
+    if not sum(layers.values()):
+        raise UnsupportedError(f"{build.model.name} has no weighted layer that int8 applies to. Use precision=auto.")
+    # A vision transformer has one convolution too.
+    is_convolutional = layers.get("Conv", 0) * 2 >= sum(layers.values())
+    kind = "static" if is_convolutional else build.engine.int8_recipe
+    # Without VNNI, x86 adds products in 16 bits, and full-range weights overflow them.
+    has_vnni = bool({"avx512_vnni", "avx_vnni", "amx_int8"} & set(cpu_flags()))
+    return Recipe(kind, kind != "weights" and platform.machine() in ("x86_64", "AMD64") and not has_vnni)
+
+
+def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
+    """The result may still miss the limits; the caller enforces them."""
+    recipe = choose_recipe(build)
+    gate.calibrated = recipe.kind == "static"
+
+    def keeping(kept: list[str]) -> Build:
+        def write(source: Path, to: Path) -> None:
+            from pipeline.build.quantise.recipes import quantise
+
+            log.info("quantising (%s int8, %d layers in float)", recipe.kind, len(kept))
+            quantise(source, to, recipe, kept, _calibration(gate))
+
+        rows = gate.samples.rows_identity() if gate.calibrated else None
+        made = rewritten(build, [INT8_VERSION, recipe, kept, rows], write)
+        notes = {"recipe": recipe.kind, "reduced_range": recipe.reduced_range, "float_layers": kept}
+        return replace(made, notes={**made.notes, "int8": notes})
+
+    def search() -> list[str]:
+        parity = gate.measure(plain)
+        if not (shortfall := parity.shortfall(limits, lowered=True)):
+            return []
+        log.info("int8 misses: %s; measuring each layer's share", shortfall)
+        ranked = _rank(gate, recipe)
+        # With more than half of its layers in float, a model is not int8.
+        most = len(ranked) // 2
+        counts = sorted({min(2**step, most) for step in range(most.bit_length() + 1)} - {0})
+        for count in counts:
+            attempt = keeping(ranked[:count])
+            if count == most or not gate.measure(attempt).shortfall(limits, lowered=True):
+                return ranked[:count]
+            if not attempt.cache_hit:
+                shutil.rmtree(attempt.model.path.parent, ignore_errors=True)
+        return []
+
+    plain = keeping([])
+    kept = cached_fact(key_of("float layers", plain.identity(), gate.identity(), limits), search)
+    final = keeping(kept) if kept else plain
+    return replace(final, cache_hit=final.cache_hit and not (kept and gate.ran))
+
+
+def _calibration(gate: Gate) -> list[Arrays]:
+    rows = gate.samples.calibration() if gate.calibrated else []
+    if gate.calibrated and not rows:
+        raise RequestError(
+            "int8 for a convolutional net needs real rows to calibrate on, and others to check on. "
+            "Set data.path to some of your data; 100 rows are enough."
+        )
+    return rows
+
+
+def _rank(gate: Gate, recipe: Recipe) -> list[str]:
+    from pipeline.build.quantise.sensitivity import most_sensitive_first
+
+    batches = gate.samples.calibration()[:RANKING_ROWS] or gate.samples.checks(RANKING_ROWS, gate.device, False)
+    return most_sensitive_first(gate.reference, recipe, gate.samples, batches)

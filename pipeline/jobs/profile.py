@@ -1,0 +1,53 @@
+"""Where the time goes: a pass of its own under the engine's profiler, after the timed work."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+from pipeline.build.build import Build
+from pipeline.engines.base import Engine
+from pipeline.errors import UnsupportedError
+from pipeline.models.model import Arrays
+from pipeline.runs.context import RunContext
+from pipeline.runs.process import in_fresh_process
+from pipeline.runs.record import sections
+
+TRACE_NAME = "trace.json"
+PROFILED_CALLS = 10
+TOP_OPERATORS = 10
+
+
+def require_profiler(engine: Engine) -> None:
+    if type(engine).profile is Engine.profile:
+        raise UnsupportedError(f"{engine.name} has no profiler. Remove job.profile.")
+
+
+def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:
+    """Of one stream, as wide as the run's own were."""
+    build = context.build
+    threads = build.target.threads // context.record.engine.streams
+    build = replace(build, target=replace(build.target, threads=threads))
+    calls = list(islice(cycle(batches), PROFILED_CALLS))
+    operators = in_fresh_process(_profile, build, calls, context.folder / TRACE_NAME, threads=threads)
+    context.record.profile.update(trace=TRACE_NAME, operators=sections(operators))
+
+
+def _profile(build: Build, calls: Sequence[Arrays], trace: Path) -> list[dict[str, Any]]:
+    milliseconds: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    for entry in build.engine.profile(build.model, build.target, calls, trace):
+        milliseconds[entry.operator] = milliseconds.get(entry.operator, 0) + entry.milliseconds
+        counts[entry.operator] += entry.count
+    total = sum(milliseconds.values()) or 1
+    return [
+        {
+            "operator": name,
+            "share": spent / total,
+            "ms_per_call": spent / len(calls),
+            "count": counts[name] / len(calls),
+        }
+        for name, spent in sorted(milliseconds.items(), key=lambda pair: -pair[1])[:TOP_OPERATORS]
+    ]
