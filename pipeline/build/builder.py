@@ -124,7 +124,7 @@ class GraphBuilder:
         for engine in engines:
             engine.options = {**engine.options, **self._settings.options}
             engine.providers = self._providers or engine.providers
-        return engines
+        return [engine for engine in engines if engine.takes_providers or not engine.providers] or engines
 
     def _choose_device(self, engine: Engine) -> DeviceChoice:
         implied = engine.provider_device()

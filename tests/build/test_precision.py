@@ -70,14 +70,19 @@ def test_a_convolutional_net_is_calibrated_on_other_rows_than_it_is_checked_on(r
     for seed in range(20):
         photo(seed).save(f"photos/{seed}.png")
     seen = {"calibration": set(), "checks": set()}
-    for method, rows in seen.items():
 
-        def spy(self, *args, real=getattr(TaskSamples, method), rows=rows, **kwargs):
-            batches = real(self, *args, **kwargs)
-            rows.update(row.tobytes() for feeds in batches for row in feeds["pixel_values"])
+    def spied(method):
+        real = getattr(TaskSamples, method)
+
+        def spy(*args, **kwargs):
+            batches = real(*args, **kwargs)
+            seen[method].update(row.tobytes() for feeds in batches for row in feeds["pixel_values"])
             return batches
 
-        monkeypatch.setattr(TaskSamples, method, spy)
+        return spy
+
+    for method in seen:
+        monkeypatch.setattr(TaskSamples, method, spied(method))
     _, record = predict(resnet, "photos", "precision=int8")
     assert (record.build.int8.recipe, record.engine.precision) == ("static", "int8")
     assert (record.build.parity.rows, record.build.parity.agreement) == (10, 1)
