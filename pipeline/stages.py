@@ -11,7 +11,7 @@ from pipeline.engines.base import Engine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import RequestError
 from pipeline.files import user_path
-from pipeline.models.reader import with_side_files
+from pipeline.models.reader import with_optional_inputs, with_side_files
 from pipeline.runs.context import RunContext
 from pipeline.runs.record import Section, sections
 
@@ -29,6 +29,9 @@ def load(context: RunContext) -> None:
     model = instantiate(context.config.model, "model").load()
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
+    given = context.config.data
+    columns = [name for name in data.schema.names if name != data.label_column] if data else []
+    model = with_optional_inputs(model, {*given.inputs, *given.shapes, *columns})
     context.record.model.update(
         name=model.name, source=model.source, format=model.format, sha256=model.sha256, revision=model.revision
     )

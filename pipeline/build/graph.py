@@ -88,7 +88,11 @@ def total_compile_s(graphs: Sequence[Graph]) -> float | None:
 
 def conform(spec: TensorSpec, value: ArrayLike, shown: TensorSpec | None = None) -> NDArray[Any]:
     """`value` with the input's type, in contiguous memory. A cast may round a float, but never alters an integer."""
-    array, shown = np.asarray(value), shown or spec
+    shown = shown or spec
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise RequestError(f"Got rows of unequal length, but the model takes {shown}. Pad them.") from error
     if spec.shape is not None and (
         array.ndim != len(spec.shape)
         or any(isinstance(axis, int) and axis != size for axis, size in zip(spec.shape, array.shape, strict=True))
@@ -100,7 +104,7 @@ def conform(spec: TensorSpec, value: ArrayLike, shown: TensorSpec | None = None)
     dtype = np.dtype(spec.dtype or array.dtype)
     if array.dtype == dtype:
         return np.asarray(array, order="C")
-    if (array.dtype.kind in "OUS") != (dtype.kind == "O"):
+    if (array.dtype.kind in "OUS") != (dtype.kind == "O") or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise RequestError(f"Got {array.dtype.name} values, but the model takes {shown}.")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype, order="C")

@@ -20,6 +20,8 @@ def explain(error: Exception) -> PipelineError:
         return ours
     if isinstance(error, MissingConfigException):
         return _missing_file(error)
+    if re.search(r"Could not override '\w+@experiment", str(error)):
+        return RequestError("Make `# @package _global_` the first line of the experiment's file.")
     origin = re.match(r"In '([^']+)'", str(error))
     place = f"In {origin[1]}.yaml: " if origin else ""
     omega = next((link for link in chain if isinstance(link, OmegaConfBaseException)), None)

@@ -11,11 +11,13 @@ from pipeline.cli.main import SUBCOMMANDS
 from pipeline.config.secrets import Vault, replace_secrets
 from pipeline.errors import RequestError, nearest
 
-ASSIGNMENT = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w.@/$-]+)=(?P<value>.*)", re.DOTALL)
+ASSIGNMENT = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w.@/$:-]+)=(?P<value>.*)", re.DOTALL)
 # Mappings whose keys are the user's to choose, so that adding one needs no `+`.
 OPEN_MAPPING = re.compile(
     r"(engine\.options|engine_options|model\.kwargs|data\.(shapes|dtypes|inputs)|tracking\.tags)(\..+)?|stages\..+"
 )
+# Names that are not ours to choose, such as the input `input.1` or `serving/x:0`.
+ODD_ENTRY = re.compile(r"(?P<mapping>data\.(shapes|dtypes|inputs)|engine\S*\.config_entries)\.(?P<name>.*[.:/].*)")
 
 
 def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
@@ -35,6 +37,8 @@ def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
         prefix = "++"
     elif key == "experiment" and prefix == "+":
         prefix = ""
+    if entry := ODD_ENTRY.fullmatch(key):
+        return _entry_override(entry["mapping"], entry["name"], value, sweeping)
     parsed = _parse(f"{key}={value}")
     if parsed is None:
         value = _quote_leniently(value, sweeping)
@@ -52,6 +56,15 @@ def to_override_value(value: Any) -> str:
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
     return "null" if value is None else str(value)
+
+
+def _entry_override(mapping: str, name: str, value: str, sweeping: bool) -> str:
+    """In a key, Hydra would split the name at its dots. Inside braces it stays whole."""
+    parsed = _parse(f"key={value}") or _parse(f"key={_quote_leniently(value, sweeping)}")
+    assert parsed is not None
+    choices = parsed.sweep_string_iterator() if parsed.is_discrete_sweep() else [parsed.get_value_element_as_str()]
+    escaped = name.replace(":", "\\:")
+    return f"++{mapping}=" + ",".join(f"{{{escaped}:{choice}}}" for choice in choices)
 
 
 def _parse(text: str) -> Override | None:

@@ -127,7 +127,7 @@ class DataConfig:
     encoding: str | None = None
     delimiter: str | None = None
     header_line: int | None = field(default=None, metadata=rule(least=0, whole=True))
-    quoted: bool = True
+    quoted: bool | None = None
     decimal: str = field(default="auto", metadata=rule(["auto", "point", "comma"]))
     max_cell_bytes: int = field(default=1 << 20, metadata=rule(least=1, most=64 << 20, whole=True))
     max_pixels: int = field(default=100_000_000, metadata=rule(least=1, whole=True))

@@ -20,7 +20,21 @@ from pipeline.data.rows import Reader, Rows, in_windows, plain_name
 from pipeline.errors import RequestError, nearest, suggest
 from pipeline.files import user_path
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".heic",
+    ".ppm",
+    ".pgm",
+)
 FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -93,6 +107,11 @@ class Dataset:
     def uses_semicolons(self) -> bool:
         return any(isinstance(r, DelimitedReader) and r.dialect.delimiter == ";" for r in self._readers)
 
+    @property
+    def _header_hint(self) -> str:
+        is_delimited = isinstance(self._readers[0], DelimitedReader)
+        return " If that is not the header, set data.header_line." if is_delimited else ""
+
     def find_column(self, name: str) -> str | None:
         names: list[str] = self.schema.names
         # A repeated header is told apart as NAME#POSITION.
@@ -104,7 +123,9 @@ class Dataset:
 
     def column(self, name: str) -> str:
         if (found := self.find_column(name)) is None:
-            raise RequestError(f"{self.path} has no column '{name}'. {suggest(name, self.schema.names)}")
+            raise RequestError(
+                f"{self.path} has no column '{name}'. {suggest(name, self.schema.names)}{self._header_hint}"
+            )
         return found
 
     def main_column(self, usual: Sequence[str], what: str) -> str:
@@ -114,6 +135,7 @@ class Dataset:
         if len(candidates) != 1:
             raise RequestError(
                 f"Which column of {self.path} holds the {what}? Set data.column to one of: {', '.join(others)}."
+                f"{self._header_hint}"
             )
         return str(candidates[0])
 

@@ -58,8 +58,15 @@ class DelimitedReader(Reader):
         with open_text(self.path, self._config.encoding, newline="") as file:
             reader = rows_of(islice(file, skipped, None), self.dialect.delimiter, self._config.quoted, strict=True)
             is_single = len(self.schema) == 1
+            # Many tools write TSV with no quoting, and there two stray quotes would join the rows between them.
+            is_doubtful = self.dialect.delimiter == "\t" and self._config.quoted is None
             try:
                 for cells in reader:
+                    if is_doubtful and any("\t" in cell and "\n" in cell for cell in cells):
+                        raise RequestError(
+                            f"{self.path}, line {line + 1}: a quote opens a cell that seems to hold further rows. Set "
+                            "data.quoted=false if quotes are ordinary text in this file, or true if it is one cell."
+                        )
                     # In a file of one column, "" is a row that holds the empty string.
                     if "".join(cells).strip() or (is_single and len(cells) == 1):
                         yield line + 1, cells

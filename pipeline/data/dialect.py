@@ -18,6 +18,7 @@ DELIMITERS = (",", ";", "\t", "|")
 SAMPLE_CHARACTERS = 1 << 18
 SAMPLE_ROWS = 200
 DEEPEST_HEADER = 20
+SENTENCE = re.compile(r"\S\s+\S+\s+\S|[.!?]$")
 NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?\s*")
 
 
@@ -85,8 +86,8 @@ class _Reading:
         return not names.isdisjoint(map(plain_name, self.names))
 
 
-def rows_of(file: Any, delimiter: str, quoted: bool, strict: bool) -> Any:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+def rows_of(file: Any, delimiter: str, quoted: bool | None, strict: bool) -> Any:
+    quoting: Any = csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL
     return csv.reader(file, delimiter=delimiter, quoting=quoting, strict=strict)
 
 
@@ -142,7 +143,8 @@ def _choose(readings: list[_Reading], wanted: set[str], usual: set[str], path: P
     header, below = chosen.header, chosen.below
     # 0, 1, 2 is the header that a data frame with no names gets.
     is_counted = [name for name in chosen.names if name] == [str(n) for n in range(header.filled)]
-    is_data = header.numbers == header.filled and not is_counted
+    is_sentence = len(chosen.names) == 1 and not wanted and bool(SENTENCE.search(chosen.names[0]))
+    is_data = (header.numbers == header.filled and not is_counted) or is_sentence
     is_title = bool(below) and below[0].first > header.last + 1 and not below[0].numbers
     if is_data or is_title:
         raise RequestError(

@@ -91,7 +91,8 @@ def _parse(line: str) -> dict[str, Any]:
     if "\\ud" in line.lower():
         # Half of a surrogate pair parses, but is not text.
         json.dumps(value, ensure_ascii=False).encode()
-    return {key.strip(): item for key, item in value.items()}
+    stripped = {key.strip(): item for key, item in value.items()}
+    return stripped if len(stripped) == len(value) else value
 
 
 def _widened(known: pa.DataType | None, values: list[Any]) -> pa.DataType | None:

@@ -1,9 +1,6 @@
 """Modules made by the user's own Python."""
 
-import hashlib
 import random
-import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,8 +11,6 @@ import torch
 from hydra.utils import get_object
 from safetensors.torch import load_file
 
-from pipeline.cache.digest import file_digest
-from pipeline.cache.store import key_of
 from pipeline.errors import RequestError, brief
 from pipeline.models.model import Factory
 from pipeline.models.sniff import FETCH_AGAIN, read_head
@@ -37,45 +32,6 @@ def make_module(factory: Factory, trust: bool) -> torch.nn.Module:
     if factory.weights:
         _load_weights(module, factory.weights, trust)
     return module
-
-
-def fingerprint(module: torch.nn.Module) -> str:
-    """A factory may read any file and import any code, so hash what it made rather than what was asked."""
-    digest = hashlib.sha256(repr(module).encode())
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        digest.update(name.encode() + _tensor_bytes(tensor))
-    for part in module.modules():
-        for name, value in vars(part).items():
-            if isinstance(value, torch.Tensor):
-                digest.update(name.encode() + _tensor_bytes(value))
-            elif _is_plain(value) and not name.startswith("_"):
-                digest.update(f"{name}={value!r}".encode())
-    return key_of(digest.hexdigest(), sorted(file_digest(file) for file in _source_files(module)))
-
-
-def _tensor_bytes(tensor: torch.Tensor) -> bytes:
-    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str)
-
-
-def _source_files(module: torch.nn.Module) -> set[Path]:
-    """The files that define the module's classes, and all imported code that is not an installed package."""
-    installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib", "scripts")), str(Path(__file__).parents[1]))
-    defining = {type(part).__module__ for part in module.modules()}
-    files = {
-        name: vars(loaded).get("__file__") for name, loaded in list(sys.modules.items()) if hasattr(loaded, "__dict__")
-    }
-    return {
-        Path(file)
-        for name, file in files.items()
-        if isinstance(file, str) and (name in defining or not file.startswith(installed)) and Path(file).is_file()
-        if not name.startswith(("_remote_module", "__main__"))
-    }
 
 
 @contextmanager

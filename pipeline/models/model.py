@@ -81,6 +81,8 @@ class Model:
     name: str
     files: tuple[Path, ...] = ()
     inputs: tuple[TensorSpec, ...] = ()
+    #: Arguments of a module's `forward` that default to None, and are fed only if the user has them.
+    optional_inputs: tuple[str, ...] = ()
     precision: str = "fp32"
     #: How many there are.
     weights: int = 0

@@ -1,7 +1,7 @@
 """From files on disk to a checked `Model`. Every source ends here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +16,7 @@ from pipeline.models.model import Format, Model, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 
 PathLike = str | os.PathLike[str]
-SIGNATURE_VERSION = 2
+SIGNATURE_VERSION = 3
 
 
 def read_model(paths: PathLike | Sequence[PathLike], trust: bool = False, **provenance: Any) -> Model:
@@ -57,6 +57,14 @@ def with_side_files(model: Model, role: str, folder: Path) -> Model:
     return replace(model, **changes)
 
 
+def with_optional_inputs(model: Model, offered: Collection[str]) -> Model:
+    added = [name for name in model.optional_inputs if name in offered]
+    if not added:
+        return model
+    model = replace(model, inputs=(*model.inputs, *map(TensorSpec, added)), sha256=key_of(model.sha256, added))
+    return with_torch_signature(model, remember=False)
+
+
 def with_torch_signature(model: Model, remember: bool = True) -> Model:
     """Load the module, which proves that its weights are whole, and keep what a later run needs to know."""
 
@@ -68,12 +76,19 @@ def with_torch_signature(model: Model, remember: bool = True) -> Model:
             "inputs": [asdict(spec) for spec in module.inputs],
             "precision": module.precision,
             "weights": module.weights,
+            "optional": module.optional_inputs,
         }
 
     key = key_of("signature", SIGNATURE_VERSION, torch_identity(model), model.trust)
     facts = cached_fact(key, inspect) if remember else inspect()
     inputs = tuple(TensorSpec(**spec) for spec in facts["inputs"])
-    return replace(model, inputs=inputs, precision=facts["precision"], weights=facts["weights"])
+    return replace(
+        model,
+        inputs=inputs,
+        precision=facts["precision"],
+        weights=facts["weights"],
+        optional_inputs=tuple(facts["optional"]),
+    )
 
 
 def torch_identity(model: Model) -> list[Any]:

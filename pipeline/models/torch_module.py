@@ -31,6 +31,7 @@ class TorchModule:
     inputs: tuple[TensorSpec, ...]
     call: Callable[[torch.nn.Module, Tensors], Any] = _call_by_position
     program: torch.export.ExportedProgram | None = None
+    optional_inputs: tuple[str, ...] = ()
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> Tensors:
         return named_outputs(self.call(self.module, {spec.name: tensors[spec.name] for spec in self.inputs}))
@@ -95,14 +96,16 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def plain_module(module: torch.nn.Module) -> TorchModule:
+def plain_module(module: torch.nn.Module, model: Model) -> TorchModule:
     """`forward` names its inputs. Only the usual text inputs have a known shape."""
     parameters = list(inspect.signature(module.forward).parameters.values())
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    used = [p for p in named if p.default is p.empty or p.name in TOKEN_INPUTS[:2]] or named[:1]
+    wanted = {*TOKEN_INPUTS[:2], *(spec.name for spec in model.inputs)}
+    used = [p for p in named if p.default is p.empty or p.name in wanted] or named[:1]
+    optional = tuple(p.name for p in named if p.default is None and p not in used)
     by_name = bool(used) and all(p.kind is not p.POSITIONAL_ONLY for p in used)
     specs = _specs([p.name for p in used] or ["input"], module)
-    return TorchModule(module.eval(), specs, call_by_name if by_name else _call_by_position)
+    return TorchModule(module.eval(), specs, call_by_name if by_name else _call_by_position, optional_inputs=optional)
 
 
 def _specs(names: Sequence[str], module: torch.nn.Module) -> tuple[TensorSpec, ...]:
@@ -132,7 +135,7 @@ def _load_pickle(model: Model) -> TorchModule:
             f"{model.path} holds weights with no architecture. "
             "Use model=python with model.factory, and give this file as model.weights."
         )
-    return plain_module(loaded)
+    return plain_module(loaded, model)
 
 
 def _load_pt2(model: Model) -> TorchModule:
@@ -171,7 +174,7 @@ def _load_factory(model: Model) -> TorchModule:
         from pipeline.models.transformers_folder import transformers_module
 
         return transformers_module(module, model.assets)
-    return plain_module(module)
+    return plain_module(module, model)
 
 
 _LOADERS = {

@@ -39,6 +39,8 @@ class Task(ABC):
     name: str
     #: Whether `answer` holds class scores, so that "the same answer" means the same top class.
     classifies = False
+    #: If not, the job checks that a row's answer does not depend on the rest of its batch.
+    knows_the_graph = True
 
     def for_model(self, model: Model) -> tuple["Task", Model]:
         """The task that will run, and the model as that task needs it loaded."""

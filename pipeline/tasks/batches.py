@@ -52,4 +52,4 @@ def filled(feeds: Arrays, rows: int | None) -> Arrays:
     """Repeat rows until a batch has the size that the model insists on."""
     if rows is None:
         return feeds
-    return {name: array[np.arange(rows) % len(array)] for name, array in feeds.items()}
+    return {name: array[np.arange(rows) % len(array)] if array.ndim else array for name, array in feeds.items()}

@@ -28,11 +28,13 @@ class Classify(BundledTask):
         }
         self._labels = [str(label) for _, label in sorted((int(index), label) for index, label in labels.items())]
         self._problem = config.get("problem_type")
+        if data and data.label_column and self._problem == "regression":
+            raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")
         # One score has no top class to agree on.
         self.classifies = len(self._labels) != 1 and self._problem != "regression"
 
     def class_names(self) -> Sequence[str]:
-        return self._labels
+        return ["0", "1"] if len(self._labels) == 1 else self._labels
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         logits = np.asarray(outputs.get("logits", next(iter(outputs.values()))), np.float32)
@@ -44,7 +46,9 @@ class Classify(BundledTask):
         return {"logits": logits}
 
     def classes(self, answer: Arrays) -> NDArray[Any]:
-        return np.asarray(answer["logits"].argmax(axis=1))
+        """A single score says yes from one half up."""
+        logits = answer["logits"]
+        return np.asarray(logits.argmax(axis=1) if logits.shape[1] > 1 else logits[:, 0] >= 0, np.int64)
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
         logits = answer["logits"]

@@ -29,6 +29,7 @@ DECIMAL_MARKS = {"point": ".", "comma": ","}
 class Tensors(BundledTask):
     name = "tensors"
     takes = ("outputs",)
+    knows_the_graph = False
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         self._seen: dict[str, list[int]] = {}
@@ -60,15 +61,21 @@ class Tensors(BundledTask):
     def encode(self, rows: Rows) -> Encoded:
         values = {spec.name: self._input(spec, rows) for spec in self.specs}
 
+        scalars = [spec.name for spec in self.specs if spec.shape == ()]
+
         def feeds(positions: Positions) -> Arrays:
-            return {
+            stacked = {
                 name: held[positions] if isinstance(held, np.ndarray) else np.stack([held[p] for p in positions])
                 for name, held in values.items()
             }
+            return stacked | {name: stacked[name][0, ...] for name in scalars}
 
         # Padding could change the answer of a graph we know nothing about, so only equal shapes share a batch.
-        ragged = [held for held in values.values() if isinstance(held, list)]
-        groups = list(zip(*([row.shape for row in held] for held in ragged), strict=True)) if ragged else None
+        keys: list[list[Any]] = [[row.shape for row in held] for held in values.values() if isinstance(held, list)]
+        # A scalar input has one value for the whole batch; with nothing but scalars there is no batch.
+        keys += [list(map(str, values[name])) for name in scalars]
+        keys += [list(range(len(rows)))] if len(scalars) == len(self.specs) else []
+        groups = list(zip(*keys, strict=True)) if keys else None
         costs = np.ones(len(rows), np.int64)
         for spec in self.specs:
             held = values[spec.name]
@@ -152,7 +159,7 @@ def _shaped(spec: TensorSpec, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
     if spec.shape is None:
         return array if array.ndim > 1 else array[:, None]
     row = [axis if isinstance(axis, int) else -1 for axis in spec.shape[1:]]
-    if array.ndim <= 2 and array.ndim != len(spec.shape):
+    if array.ndim <= 2 and array.ndim != len(row) + 1:
         size = math.prod(array.shape[1:])
         if row == [-1] or (-1 not in row and size == math.prod(row)):
             array = array.reshape(len(array), *row)

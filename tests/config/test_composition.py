@@ -65,6 +65,12 @@ def test_a_path_needs_no_quotes(middle):
     assert _parse(prepare_override(f"model.path={path}", Vault(), sweeping=False)).value() == path
 
 
+def test_input_names_with_dots_and_colons():
+    config = compose("data.shapes.input.1=[1,3]", "data.shapes.in/x:0=[2]", "engine.options.config_entries.a.b=1")
+    assert config["data"]["shapes"] == {"input.1": [1, 3], "in/x:0": [2]}
+    assert config["engine"]["options"] == {"config_entries": {"a.b": 1}}
+
+
 def test_odd_paths_in_lists_and_sweeps():
     assert _parse(prepare_override("model.path=[é.onnx,a=b.data]", Vault(), False)).value() == ["é.onnx", "a=b.data"]
     swept = _parse(prepare_override("model.path=é.onnx,a=b.onnx", Vault(), True))
@@ -109,6 +115,7 @@ def test_yaml_as_windows_saves_it():
         ("# @package _global_\njob:\n\trepeats: 3\n", "line 3.*not tabs"),
         ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key"),
         ("batch_size: 4\n", "@package _global_"),
+        ("---\n# @package _global_\ndefaults: [{override /model: tiny}]\n", "first line"),
         ("seed: 1".encode("utf-16"), "Save it as UTF-8"),
     ],
 )

@@ -60,7 +60,7 @@ def test_as_people_save_it(content, column):
 @given(st.lists(st.text(',;\t"\n é0a', max_size=8), min_size=1, max_size=30), st.sampled_from(",;\t"))
 def test_any_text_comes_back_as_typed(texts, delimiter):
     rows = [[str(number), text] for number, text in enumerate(texts)]
-    assert read(write("in.csv", saved([["id", "text"], *rows], delimiter=delimiter)))[1] == rows
+    assert read(write("in.csv", saved([["id", "text"], *rows], delimiter=delimiter)), quoted=True)[1] == rows
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,8 @@ def test_one_column(content, texts):
         ),
         ("in.csv", "1.5,2\n3,4\n", "data.header_line", {"header_line": 0}, [["1.5", "2"], ["3", "4"]]),
         ("in.csv", "Title\n\nreview\ngood\n", "data.header_line", {"header_line": 3}, [["good"]]),
+        ("in.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "data.quoted", {"quoted": False}, [["1", '"a'], ["2", '5"']]),
+        ("in.csv", "I loved it\nFine\n", "data.header_line", {"header_line": 0}, [["I loved it"], ["Fine"]]),
         ("in.dat", "a\nb\n", "data.format", {"format": "lines"}, [["a"], ["b"]]),
     ],
 )

@@ -2,6 +2,7 @@ import json
 import shutil
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -152,3 +153,28 @@ def test_a_factorys_digest_follows_what_it_made():
 
     assert digest() == digest()
     assert len({digest(), digest(seed=1), digest(kwargs={"gain": 2.0})}) == 3
+
+
+class Configured(torch.nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        scale = json.loads(Path("scale.json").read_text())
+        forms = {
+            "dict": {"a": [scale]},
+            "array": np.array([scale]),
+            "object": SimpleNamespace(a=scale),
+            "closure": lambda: scale,
+        }
+        self._held = forms[place]
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.parametrize("place", ["dict", "array", "object", "closure"])
+def test_a_factorys_digest_sees_settings_wherever_they_are_kept(place):
+    def digest(scale):
+        Path("scale.json").write_text(str(scale))
+        return PythonSource(factory=f"{__name__}.Configured", kwargs={"place": place}).load().sha256
+
+    assert digest(2) == digest(2) != digest(3)

@@ -88,6 +88,37 @@ def test_a_scikit_learn_export():
         predict(Path("sk.onnx"), "in.csv", "data.label=kind", output="out.npy")
 
 
+class Masked(torch.nn.Module):
+    def forward(self, x, mask=None):
+        return (x if mask is None else x * mask).squeeze()
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_an_optional_input_and_a_squeezed_last_row(engine):
+    table(["x", "mask"], [[1, 0], [2, 1], [3, 2]])
+    columns, _ = predict("python", "in.csv", f"model.factory={__name__}.Masked", f"engine={engine}", "batch_size=2")
+    assert columns["output"] == [0, 2, 6]
+
+
+def test_a_scalar_input():
+    net = save_onnx(Path("scale.onnx"), "n (float[N] x, float t) => (float[N] y) { y = Mul(x, t) }")
+    assert predict(net, table(["x", "t"], [[1, 2], [2, 10], [3, 2]]))[0]["y"] == [2, 20, 6]
+
+
+def test_rows_that_affect_each_other_are_noticed(net, caplog):
+    predict(net, table([*"abcd"], X))
+    assert not caplog.messages
+    predict(
+        save_onnx(Path("mix.onnx"), "n (float[N] x) => (float[N] y) { y = Softmax(x) }"), table(["x"], [[1], [2], [3]])
+    )
+    assert "changes with the other rows" in caplog.text
+
+
+def test_minus_one_is_no_label(net):
+    metrics = predict(net, table([*"abcd", "l"], [[1, 1, 1, 1, 2], [1, 1, 1, 1, -1]]), "data.label=l")[1].metrics
+    assert (metrics.accuracy, metrics.rows_scored) == (1, 1)
+
+
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=200), st.none() | st.integers(1, 9), st.booleans())
 def test_batches_hold_each_row_once_within_their_limits(costs, ceiling, grouped):
     encoded = Encoded(np.array(costs), None, [cost % 3 for cost in costs] if grouped else None)

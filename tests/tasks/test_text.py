@@ -12,7 +12,7 @@ from sentence_transformers.sentence_transformer import modules
 from sklearn.metrics import accuracy_score, f1_score
 
 from pipeline import RequestError
-from tests.makers import predict, write
+from tests.makers import bert_folder, predict, write
 
 TEXTS = ["a cat sat", "", "NA", "007", "word " * 40, "=1+1", "Mixed Case, and more!", "x"]
 
@@ -90,6 +90,12 @@ def test_quality_from_names_or_indices(sentiment):
         assert record.metrics.macro_f1 == pytest.approx(f1_score(truth, columns["prediction"][:7], average="macro"))
     with pytest.raises(RequestError, match=r"Row 1 .*Did you mean 'POSITIVE'"):
         predict(sentiment, "in.jsonl", "engine=torch", "data.label=wrong")
+
+
+def test_one_score_is_judged_against_one_half(tmp_path):
+    ranker = bert_folder(tmp_path / "ranker", "BertForSequenceClassification", num_labels=1)
+    columns, record = predict(ranker, texts_file(label=[1, 1, 1, 0, 1, 1, 0, 1]), "engine=torch", "data.label=label")
+    assert record.metrics.accuracy == accuracy_score(columns["label"], np.array(columns["score"]) >= 0.5)
 
 
 def test_bad_rows_stay_in_place(caplog):

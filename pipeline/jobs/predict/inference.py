@@ -1,5 +1,6 @@
 """Run batches through a graph on parallel streams, and keep one bad row from spoiling its batch."""
 
+import logging
 import queue
 import threading
 import time
@@ -15,8 +16,14 @@ from pipeline.build.graph import Graph
 from pipeline.data.arrays import text_column, to_arrow
 from pipeline.errors import ConversionError, RequestError, RunError, UnsupportedError
 from pipeline.jobs.predict.journal import CLASS, ERROR, ROW, TRUNCATED
+from pipeline.models.model import Arrays
 from pipeline.tasks.base import Encoded, Positions, RowError, Task
 from pipeline.tasks.batches import filled
+
+log = logging.getLogger(__name__)
+
+# Of the largest value. Dynamic int8 moves a row by less than this.
+INDEPENDENT_WITHIN = 0.1
 
 
 class Stopwatch:
@@ -45,6 +52,7 @@ class Inference:
 
     def __init__(self, graphs: Sequence[Graph], task: Task, fixed_rows: int | None, scored: bool, watch: Stopwatch):
         self._task, self._fixed_rows, self._scored, self._watch = task, fixed_rows, scored, watch
+        self._unchecked = not task.knows_the_graph
         self._idle: queue.SimpleQueue[Graph] = queue.SimpleQueue()
         for graph in graphs:
             self._idle.put(graph)
@@ -60,23 +68,45 @@ class Inference:
                 return [failures({int(positions[0]): str(error).rstrip(".")})]
         return [table for half in np.array_split(positions, 2) for table in self.run(encoded, half)]
 
+    def _check_independence(self, graph: Graph, encoded: Encoded, positions: Positions, answer: Arrays) -> None:
+        """Run the batch's last row again, among copies of itself."""
+        feeds = filled(encoded.feeds(np.full_like(positions, positions[-1])), self._fixed_rows)
+        for name, alone in self._task.answer(feeds, graph.run(feeds)).items():
+            together, last = answer[name], len(positions) - 1
+            if isinstance(alone, np.ndarray) and alone.dtype.kind == "f" and alone.ndim and len(alone) > last:
+                allowed = INDEPENDENT_WITHIN * np.abs(together).max(initial=0)
+                if alone.shape == together.shape and np.abs(alone[last] - together[last]).max(initial=0) > allowed:
+                    log.warning(
+                        "A row's '%s' changes with the other rows of its batch, or from call to call. Check that "
+                        "the first axis is the batch and that the model was saved in eval mode, or set batch_size=1.",
+                        name,
+                    )
+
     def _run_whole(self, encoded: Encoded, positions: Positions) -> pa.Table:
         with self._watch("preprocess"):
             feeds = filled(encoded.feeds(positions), self._fixed_rows)
         graph = self._idle.get()
         try:
             with self._watch("infer"):
-                outputs = graph.run(feeds)
-                answer = self._task.answer(feeds, outputs)
+                answer = self._task.answer(feeds, graph.run(feeds))
+                if self._unchecked and len(positions) > 1:
+                    self._unchecked = False
+                    self._check_independence(graph, encoded, positions, answer)
         finally:
             self._idle.put(graph)
         with self._watch("write"):
             expected = self._fixed_rows or len(positions)
+            if expected == 1:
+                # A model that ends in squeeze() drops the batch axis of a single row.
+                answer = {
+                    name: value if np.shape(value)[:1] == (1,) else np.asarray(value)[None]
+                    for name, value in answer.items()
+                }
             for name, value in answer.items():
                 if (len(value) if np.ndim(value) else None) != expected:
                     raise UnsupportedError(
                         f"The output '{name}' has shape {list(np.shape(value))} for {expected} rows, so it cannot "
-                        "be a column. Choose the others with task.outputs."
+                        "be a column. Set batch_size=1, or choose other task.outputs."
                     )
             columns: dict[str, Any] = self._task.columns(answer)
             if self._scored:

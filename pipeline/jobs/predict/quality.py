@@ -77,6 +77,9 @@ class Score:
 
     def metrics(self) -> dict[str, float]:
         """F1 is averaged over the classes that occur as a label or as a prediction."""
+        if all(predicted != "-1" for _, predicted in self._pairs):
+            # It marks a row with no label, unless it is one of the model's own classes.
+            self._pairs = Counter({pair: count for pair, count in self._pairs.items() if pair[0] != "-1"})
         if not self._pairs:
             log.warning("No row has both a label and a result, so there is no accuracy. Check data.label.")
             return {}
