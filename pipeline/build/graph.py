@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pipeline.build.inputs import InputHints, batch_size_of, synthetic_inputs
+from pipeline.build.inputs import InputHints, batch_size_of, numpy_dtype, synthetic_inputs
 from pipeline.devices.device import Device
 from pipeline.engines.base import Session, Target
 from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
@@ -101,7 +101,7 @@ def conform(spec: TensorSpec, value: ArrayLike, shown: TensorSpec | None = None)
     # A module that names no shape names no type either: integers may well be indices.
     if spec.shape is None and array.dtype.kind in "iub":
         return np.asarray(array, order="C")
-    dtype = np.dtype(spec.dtype or array.dtype)
+    dtype = numpy_dtype(spec.dtype) if spec.dtype else array.dtype
     if array.dtype == dtype:
         return np.asarray(array, order="C")
     if (array.dtype.kind in "OUS") != (dtype.kind == "O") or (array.dtype.kind == "c" and dtype.kind != "c"):

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy the name bfloat16
 import numpy as np
 from numpy.typing import NDArray
 
@@ -79,11 +78,18 @@ def synthetic_inputs(
     return feeds
 
 
+def numpy_dtype(name: str | None) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        # Teaches NumPy bfloat16 and its kin, and takes half a second to import.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
 def _complete(spec: TensorSpec, hints: InputHints, floating: str) -> TensorSpec:
     dtype = hints.dtypes.get(spec.name)
     if dtype is not None and dtype not in np.sctypeDict:
         raise RequestError(f"data.dtypes.{spec.name} is '{dtype}'. Use a NumPy type such as float32 or int64.")
-    if dtype and spec.dtype and np.dtype(dtype) != np.dtype(spec.dtype):
+    if dtype and spec.dtype and np.dtype(dtype) != numpy_dtype(spec.dtype):
         raise RequestError(f"data.dtypes.{spec.name} is {dtype}, but the model takes {spec}. Remove the setting.")
     shape: Shape | None = spec.shape
     if (given := hints.shapes.get(spec.name)) is not None:
@@ -149,7 +155,7 @@ def _unknown_shape(spec: TensorSpec) -> RequestError:
 
 
 def _values(spec: TensorSpec, shape: tuple[int, ...], generator: np.random.Generator) -> NDArray[Any]:
-    dtype, name = np.dtype(spec.dtype), spec.name.lower()
+    dtype, name = numpy_dtype(spec.dtype), spec.name.lower()
     values: Any
     if "mask" in name:
         values = np.ones(shape)

@@ -1,6 +1,5 @@
 """One benchmark repeat. It runs in a process of its own, which does nothing else."""
 
-import gc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from pipeline.build.build import Build
 from pipeline.build.graph import total_compile_s
 from pipeline.jobs.usage import OtherWork, peak_rss_mb
 from pipeline.models.model import Arrays
+from pipeline.runs.process import end_start_up
 
 Call = Callable[[], Any]
 
@@ -72,8 +72,7 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
                     call()
             for _, call in zip(range(plan.warmup), cycle(calls)):
                 call()
-        # Imports leave millions of objects behind, and a full collection over them would land in one sample.
-        gc.freeze()
+        end_start_up()
 
         other_work = OtherWork()
         began = clock()

@@ -1,6 +1,7 @@
 """Child processes that report over a pipe and never outlive their parent."""
 
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
@@ -21,6 +22,9 @@ from pipeline.errors import PipelineError, RunError, brief
 T = TypeVar("T")
 
 EXIT_GRACE_S = 5.0
+# Collecting garbage at the usual rate takes up to a third of the time of importing MLflow or transformers.
+START_UP_GC_THRESHOLD = 1_000_000
+_USUAL_GC_THRESHOLDS = gc.get_threshold()
 
 
 @dataclass(frozen=True)
@@ -196,6 +200,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=_drop_parent)
     faulthandler.enable()
+    gc.set_threshold(START_UP_GC_THRESHOLD)
     _die_with_parent()
     ours = logging.getLogger("pipeline")
     ours.setLevel(logging.INFO)
@@ -207,6 +212,14 @@ def serve(descriptor: int) -> None:
         tell_parent(Outcome(value=function(*args)))
     except BaseException as error:
         tell_parent(Outcome(error=as_pipeline_error(error)))
+    # The parent is waiting for the exit, most of which would be one last collection.
+    gc.freeze()
+
+
+def end_start_up() -> None:
+    """Collect as usual from here on, but never again over the objects that imports left behind."""
+    gc.freeze()
+    gc.set_threshold(*_USUAL_GC_THRESHOLDS)
 
 
 def _drop_parent() -> None:

@@ -1,6 +1,7 @@
 """One attempt at a predict job, from the saved progress to the finished file."""
 
 import errno
+import importlib
 import itertools
 import logging
 import os
@@ -26,7 +27,7 @@ from pipeline.jobs.predict.local import LocalExecutor
 from pipeline.jobs.usage import peak_rss_mb
 from pipeline.models.model import Arrays
 from pipeline.runs.messages import Progress, wait_for_quiet
-from pipeline.runs.process import tell_parent
+from pipeline.runs.process import end_start_up, tell_parent
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching
 
@@ -75,6 +76,9 @@ def predict(plan: PredictPlan) -> Predicted:
             for graph, feeds in itertools.product(graphs, plan.warm_up):
                 with suppress(RunError):
                     graph.run(feeds)
+            for module in ("pyarrow.compute", "pyarrow.parquet"):
+                importlib.import_module(module)
+            end_start_up()
             wait_for_quiet()
             with plan.journal.held():
                 predicted = _Attempt(plan, graphs).run()
