@@ -67,7 +67,7 @@ def works(data: Path, scratch: Path) -> list[Work]:
     mixed = saved("mixed.csv", [" ".join(chance.sample(texts, chance.randint(1, 20))) for _ in range(300)])
     usual = ("sentence_transformers",)
     return [
-        Work("MiniLM", MINILM, sentences, (*usual, "fastembed")),
+        Work("MiniLM, STS", MINILM, sentences, (*usual, "fastembed")),
         Work("DistilBERT SST-2", SST2, sentences, ("text_pipeline",)),
         Work("ResNet-50 from JPEG", "microsoft/resnet-50", data / "imagenet/labels.csv", ("image_pipeline",)),
         Work("100 rows, whole process", MINILM, saved("100.csv", texts[:100]), usual, ("fp32",), whole_process=True),

@@ -1,5 +1,5 @@
 import sys
 
-from pipeline.cli.main import main
+from pipeline.cli.main import console_script
 
-sys.exit(main())
+sys.exit(console_script())

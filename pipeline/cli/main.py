@@ -1,5 +1,6 @@
 """The `pipeline` command. It imports only what the chosen subcommand needs."""
 
+import gc
 import logging
 import os
 import pkgutil
@@ -16,6 +17,16 @@ SUBCOMMANDS = {
     "ui": "pipeline.cli.tracking:ui_main",
 }
 INTERRUPTED = 130
+# Only a hint, to save starting the tracker ahead of a config that will not use it.
+UNTRACKED = ("tracking=none", "--cfg", "--info", "--shell-completion", "-sc", "--version")
+
+
+def console_script() -> int:
+    # The process is short and makes little garbage; looking for it would only delay the start and the exit.
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,18 +54,25 @@ def _dispatch(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments) or arguments == ["help"]:
         print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8"), end="")
         return 0
-    log = logging.getLogger("pipeline")
-    log.setLevel(logging.INFO)
+    return _run(arguments)
 
-    from pipeline.cli.progress import StatusHandler
-    from pipeline.cli.run import main as run_main
 
-    status = StatusHandler()
-    log.handlers, log.propagate = [status], False
-    try:
-        return run_main(arguments)
-    finally:
-        status.end_bar()
+def _run(arguments: list[str]) -> int:
+    from pipeline.tracking.tracker import Tracker
+
+    with Tracker() as tracker:
+        if not any(word.startswith(UNTRACKED) for word in arguments):
+            tracker.start()
+        from pipeline.cli.progress import StatusHandler
+        from pipeline.cli.run import main as run_main
+
+        log, status = logging.getLogger("pipeline"), StatusHandler()
+        log.setLevel(logging.INFO)
+        log.handlers, log.propagate = [status], False
+        try:
+            return run_main(arguments, tracker)
+        finally:
+            status.end_bar()
 
 
 def _report(error: PipelineError) -> None:

@@ -8,9 +8,10 @@ from hydra._internal.utils import get_args_parser
 from pipeline.cli.summary import print_summary
 from pipeline.errors import RequestError
 from pipeline.runs.launch import Launch
+from pipeline.tracking.tracker import Tracker
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], tracker: Tracker) -> int:
     if "--version" in arguments:
         print(f"inference-pipeline {version('inference-pipeline')}")
         return 0
@@ -21,7 +22,7 @@ def main(arguments: list[str]) -> int:
     config_dir, config_name = flags.config_dir or flags.config_path, flags.config_name or "config"
     # Completion queries hold half-typed overrides, which are Hydra's to read.
     overrides = [] if flags.shell_completion else flags.overrides
-    with Launch(overrides, config_dir, config_name, sweeping=flags.multirun) as launch:
+    with Launch(overrides, config_dir, config_name, sweeping=flags.multirun, tracker=tracker) as launch:
         if flags.cfg or flags.info or flags.shell_completion or flags.hydra_help:
             _show(launch, flags, parser)
             return 0

@@ -1,6 +1,7 @@
 """From a config's `_target_` to an object."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,18 +40,26 @@ def stage_order(stages: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {name: {key: value for key, value in entries[name].items() if key != "before"} for name in order}
 
 
+def import_object(path: str, key: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        if module.startswith("pipeline."):
+            return getattr(importlib.import_module(module), name)
+        # Slower to import, but it follows nested names and tells a missing module from a broken one.
+        from hydra.utils import get_object
+
+        return get_object(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RequestError(
+            f"Cannot import {key} '{path}': {brief(error.__cause__ or error)}. Write it as module.name, "
+            "with the module installed, in the working folder or under --config-dir."
+        ) from error
+
+
 def _resolve(settings: Mapping[str, Any], where: str) -> tuple[Any, dict[str, Any]]:
     """Values are already resolved. Hydra's `instantiate` would interpolate users' text a second time."""
-    from hydra.utils import get_object
-
     path = settings["_target_"]
-    try:
-        target = get_object(path)
-    except (ImportError, ValueError) as error:
-        raise RequestError(
-            f"Cannot import {where}._target_ '{path}': {brief(error.__cause__ or error)}. "
-            "The module must be installed, in the working folder or under --config-dir."
-        ) from error
+    target = import_object(path, f"{where}._target_")
     arguments = {key: _nested(value, f"{where}.{key}") for key, value in settings.items() if key not in HYDRA_KEYS}
     try:
         inspect.signature(target).bind_partial(**arguments)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from hydra.utils import get_object
 from safetensors.torch import load_file
 
+from pipeline.config.targets import import_object
 from pipeline.errors import RequestError, brief
 from pipeline.models.model import Factory
 from pipeline.models.sniff import FETCH_AGAIN, read_head
@@ -18,13 +18,7 @@ from pipeline.models.trust import load_pickle
 
 
 def make_module(factory: Factory, trust: bool) -> torch.nn.Module:
-    try:
-        make = get_object(factory.path)
-    except (ImportError, ValueError) as error:
-        raise RequestError(
-            f"Cannot import model.factory '{factory.path}': {brief(error.__cause__ or error)}. Give it as "
-            "module.function, with the module installed, in the working folder or under --config-dir."
-        ) from error
+    make = import_object(factory.path, "model.factory")
     with _seeded(factory.seed):
         module = make(**factory.kwargs)
     if not isinstance(module, torch.nn.Module):

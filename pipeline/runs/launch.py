@@ -82,6 +82,7 @@ class Launch:
     config_dir: str | os.PathLike[str] | None = None
     config_name: str = "config"
     sweeping: bool = False
+    tracker: Tracker | None = None
     sweep_id: str = field(default_factory=new_id)
 
     def __enter__(self) -> Self:
@@ -95,6 +96,7 @@ class Launch:
             self.overrides = [prepare_override(text, self._vault, self.sweeping) for text in self.overrides]
             self.loader = Loader(folder, self._vault, timestamped(f"sweep_{self.sweep_id}"))
             self.hydra = stack.enter_context(_own_hydra(self.loader))
+            self.tracker = self.tracker or stack.enter_context(Tracker())
             self._stack = stack.pop_all()
         return self
 
@@ -121,9 +123,8 @@ class Launch:
 
     def run(self) -> RunRecord:
         _make_folder(self.compose().hydra.run.dir)
-        with Tracker() as tracker:
-            runner = JobRunner(self._import_paths, tracker)
-            self.hydra.run(self.config_name, runner, list(self.overrides), with_log_configuration=False)
+        runner = JobRunner(self._import_paths, self.tracker)
+        self.hydra.run(self.config_name, runner, list(self.overrides), with_log_configuration=False)
         if runner.error:
             raise runner.error
         assert runner.record is not None
@@ -132,10 +133,9 @@ class Launch:
     def sweep(self) -> list[RunRecord]:
         folder = _make_folder(self.compose(RunMode.MULTIRUN).hydra.sweep.dir)
         try:
-            with Tracker() as tracker:
-                runner = JobRunner(self._import_paths, tracker, self.sweep_id)
-                overrides = [*self.overrides, "hydra.mode=MULTIRUN"]
-                self.hydra.multirun(self.config_name, runner, overrides, with_log_configuration=False)
+            runner = JobRunner(self._import_paths, self.tracker, self.sweep_id)
+            overrides = [*self.overrides, "hydra.mode=MULTIRUN"]
+            self.hydra.multirun(self.config_name, runner, overrides, with_log_configuration=False)
         finally:
             if not find_records(folder):
                 shutil.rmtree(folder)

@@ -99,6 +99,8 @@ class Supervisor:
         record.save()
         if self._destination:
             self._tracker.open(record, self._destination)
+        else:
+            self._tracker.stop()
 
     def _supervise(self) -> None:
         config, capture = sections(self._request.config), Capture()

@@ -1,16 +1,20 @@
 """MLflow, kept in a helper process: it starts while the model loads, and a dead server cannot hold us."""
 
+import importlib
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from pipeline.errors import PipelineError, RunError
 from pipeline.runs.log import Capture
-from pipeline.runs.process import Child, Outcome
+from pipeline.runs.process import Child, Outcome, hear_parent
 from pipeline.runs.record import RunRecord
-from pipeline.tracking.store import Destination
+from pipeline.tracking.store import Destination, sqlite_path
 
 # For importing MLflow, and for waiting on a local database that other commands are using.
 LOCAL_PATIENCE_S = 180.0
+MLFLOW_NEEDS = ("sqlalchemy.orm", "alembic", "requests", "fastapi")
 
 
 class TrackingError(PipelineError):
@@ -30,6 +34,24 @@ class Reply:
     problem: str | None = None
 
 
+def _serve() -> None:
+    """The helper's entry point. A short job spends most of its time waiting on these imports."""
+    for name in MLFLOW_NEEDS:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    record, destination = hear_parent()
+    # MLflow runs without these, as its skinny edition does. A server's plug-ins may not.
+    hidden = [name for name in ("numpy", "pandas") if sqlite_path(destination.uri) and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    from pipeline.tracking.upload import upload_and_reply
+
+    for name in hidden:
+        del sys.modules[name]
+    while True:
+        upload_and_reply(record, destination)
+        record, destination = hear_parent()
+
+
 class Tracker:
     """One helper serves every run of a command."""
 
@@ -38,6 +60,11 @@ class Tracker:
         self._capture = Capture()
         self._awaited = False
         self._timed_out: Reply | None = None
+
+    def start(self) -> Child:
+        """Called early, it loads what MLflow needs, but not MLflow, while the config is still being composed."""
+        self._helper = self._helper or Child(_serve, output=self._capture.file)
+        return self._helper
 
     def open(self, record: RunRecord, destination: Destination) -> None:
         """Start the MLflow run, without waiting for it."""
@@ -52,7 +79,7 @@ class Tracker:
                 message = self._helper.receive(limit_s)
             except TimeoutError:
                 message = self._timed_out = Reply(problem=f"no answer in {limit_s:g} s (tracking.timeout_s)")
-                self._stop()
+                self.stop()
             except RunError as death:
                 message = Outcome(error=death)
             match message:
@@ -62,7 +89,7 @@ class Tracker:
                     reply, self._awaited = message, False
                 case Outcome(error=error):
                     reply = Reply(problem=str(error).rstrip("."))
-                    self._stop()
+                    self.stop()
         return reply
 
     def upload(self, record: RunRecord, destination: Destination) -> str:
@@ -84,16 +111,14 @@ class Tracker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
         self._capture.file.close()
 
     def _send(self, record: RunRecord, destination: Destination) -> None:
-        if self._helper is None:
-            self._helper = Child("pipeline.tracking.upload:serve_uploads", output=self._capture.file)
-        self._helper.send((record, destination))
+        self.start().send((record, destination))
         self._awaited = True
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._helper:
             self._helper.close()
         self._helper, self._awaited = None, False

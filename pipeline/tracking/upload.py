@@ -10,7 +10,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from pipeline.errors import RequestError, brief
-from pipeline.runs.process import as_pipeline_error, hear_parent, tell_parent
+from pipeline.runs.process import as_pipeline_error, tell_parent
 from pipeline.runs.record import PREDICTIONS_NAME, RECORD_NAME, RunRecord, Section
 from pipeline.tracking.flatten import ID_TAG, metrics_of, params_of, run_name, tags_of
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
@@ -23,17 +23,15 @@ LARGEST_ARTIFACT_BYTES = 64 << 20
 SLOWEST_UPLOAD_BYTES_PER_S = 1e6
 
 
-def serve_uploads() -> None:
+def upload_and_reply(record: RunRecord, destination: Destination) -> None:
     fail_fast()
-    while True:
-        record, destination = hear_parent()
-        try:
-            with exclusive(destination.uri):
-                tell_parent(Reply(run_id=Upload(destination).copy(record)))
-        except Exception as error:
-            as_pipeline_error(error)
-            unreachable = "Max retries exceeded" in str(error)
-            tell_parent(Reply(problem="the server cannot be reached" if unreachable else brief(error)))
+    try:
+        with exclusive(destination.uri):
+            tell_parent(Reply(run_id=Upload(destination).copy(record)))
+    except Exception as error:
+        as_pipeline_error(error)
+        unreachable = "Max retries exceeded" in str(error)
+        tell_parent(Reply(problem="the server cannot be reached" if unreachable else brief(error)))
 
 
 @functools.cache
