@@ -31,7 +31,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-all: .venv/.installed
-	$(INSTALL) --editable ".[dev,openvino,benchmarks]"
+	$(INSTALL) --editable ".[dev,openvino,benchmarks,browser]"
 	@touch $@
 
 # Pins what .venv holds now. Local version tags such as +cpu are dropped, so the pins hold on any platform.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pipeline.errors import RequestError
 from pipeline.runs.launch import Launch
 from pipeline.runs.record import RunRecord
+from pipeline.sweeps.multirun import multirun
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def run(overrides: Sequence[str] = (), config_dir: ConfigDir = None, config_name
 def sweep(overrides: Sequence[str] = (), config_dir: ConfigDir = None, config_name: str = "config") -> list[RunRecord]:
     """Do what `pipeline -m OVERRIDES` does. A job that fails is a record with that status, not an error."""
     with Launch(overrides, config_dir, config_name, sweeping=True) as launch:
-        return [_warned(record) for record in launch.sweep()]
+        return [_warned(record) for record in multirun(launch).records]
 
 
 def _warned(record: RunRecord) -> RunRecord:

@@ -2,9 +2,10 @@
 
 import argparse
 
+from pipeline.analysis.text import figure
 from pipeline.cache import named
 from pipeline.cache.store import DERIVED, cache_folder, prune, size_of
-from pipeline.cli.terminal import figure, print_table
+from pipeline.cli.terminal import print_table
 from pipeline.files import user_path
 
 

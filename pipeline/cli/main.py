@@ -1,7 +1,6 @@
 """The `pipeline` command. It imports only what the chosen subcommand needs."""
 
 import gc
-import logging
 import os
 import pkgutil
 import sys
@@ -13,6 +12,10 @@ from pipeline.errors import PipelineError
 SUBCOMMANDS = {
     "devices": "pipeline.cli.devices:main",
     "cache": "pipeline.cli.cache:main",
+    "report": "pipeline.cli.report:main",
+    "compare": "pipeline.cli.compare:main",
+    "reproduce": "pipeline.cli.reproduce:main",
+    "tune": "pipeline.cli.tune:main",
     "sync": "pipeline.cli.tracking:sync_main",
     "ui": "pipeline.cli.tracking:ui_main",
 }
@@ -58,21 +61,16 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    from pipeline.tracking.tracker import Tracker
+    from pipeline.runs.helpers import Helpers
 
-    with Tracker() as tracker:
+    with Helpers() as helpers:
         if not any(word.startswith(UNTRACKED) for word in arguments):
-            tracker.start()
-        from pipeline.cli.progress import StatusHandler
+            helpers.tracker.start()
+        from pipeline.cli.progress import status_lines
         from pipeline.cli.run import main as run_main
 
-        log, status = logging.getLogger("pipeline"), StatusHandler()
-        log.setLevel(logging.INFO)
-        log.handlers, log.propagate = [status], False
-        try:
-            return run_main(arguments, tracker)
-        finally:
-            status.end_bar()
+        with status_lines():
+            return run_main(arguments, helpers)
 
 
 def _report(error: PipelineError) -> None:

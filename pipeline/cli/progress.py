@@ -3,9 +3,11 @@
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
-from pipeline.cli.terminal import figure
+from pipeline.analysis.text import figure
 from pipeline.runs.messages import Progress
 
 PLAIN_EVERY_S = 5.0
@@ -45,6 +47,17 @@ class StatusHandler(logging.Handler):
         if self._bar_is_open:
             print(file=sys.stderr)
         self._bar_is_open = False
+
+
+@contextmanager
+def status_lines() -> Iterator[None]:
+    log, status = logging.getLogger("pipeline"), StatusHandler()
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [status], False
+    try:
+        yield
+    finally:
+        status.end_bar()
 
 
 def _describe(progress: Progress) -> str:

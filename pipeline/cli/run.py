@@ -5,31 +5,37 @@ from importlib.metadata import version
 
 from hydra._internal.utils import get_args_parser
 
-from pipeline.cli.summary import print_summary
+from pipeline.cli.summary import print_run, print_sweep
 from pipeline.errors import RequestError
+from pipeline.runs.helpers import Helpers
 from pipeline.runs.launch import Launch
-from pipeline.tracking.tracker import Tracker
+
+EXIT_CODES = {"finished": 0, "failed": 1, "skipped": RequestError.exit_code}
 
 
-def main(arguments: list[str], tracker: Tracker) -> int:
+def main(arguments: list[str], helpers: Helpers) -> int:
     if "--version" in arguments:
         print(f"inference-pipeline {version('inference-pipeline')}")
         return 0
     parser = _parser()
     flags = parser.parse_intermixed_args(arguments)
     if flags.experimental_rerun:
-        raise RequestError("--experimental-rerun is not supported. Repeat the overrides in the run's result.json.")
+        raise RequestError("--experimental-rerun is not supported. Use `pipeline reproduce RUN`.")
     config_dir, config_name = flags.config_dir or flags.config_path, flags.config_name or "config"
     # Completion queries hold half-typed overrides, which are Hydra's to read.
     overrides = [] if flags.shell_completion else flags.overrides
-    with Launch(overrides, config_dir, config_name, sweeping=flags.multirun, tracker=tracker) as launch:
+    with Launch(overrides, config_dir, config_name, sweeping=flags.multirun, early_helpers=helpers) as launch:
         if flags.cfg or flags.info or flags.shell_completion or flags.hydra_help:
             _show(launch, flags, parser)
             return 0
-        records = launch.sweep() if launch.wants_sweep() else [launch.run()]
-    print_summary(records)
-    statuses = {record.status for record in records}
-    return 2 if statuses <= {"skipped"} else 0 if statuses <= {"finished", "skipped"} else 1
+        if not launch.wants_sweep():
+            print_run(launch.run())
+            return 0
+        from pipeline.sweeps.multirun import multirun
+
+        sweep = multirun(launch)
+    print_sweep(sweep.record, sweep.report)
+    return EXIT_CODES.get(sweep.record.status, RequestError.exit_code)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,90 +1,94 @@
 """What a run or a sweep prints when it ends."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from pipeline.cli.terminal import figure, print_table, short_path
-from pipeline.runs.record import RunRecord
+from pipeline.analysis.differences import Difference
+from pipeline.analysis.labels import describe
+from pipeline.analysis.ranking import Report
+from pipeline.analysis.text import FIGURES, SETTINGS, figure
+from pipeline.cli.terminal import print_table, short_path
+from pipeline.runs.record import RunRecord, SweepRecord
 
-Column = Callable[[RunRecord], str]
-
-
-def _metric(name: str) -> Column:
-    return lambda record: figure(record.metrics.get(name))
-
-
-def _interval(record: RunRecord) -> str:
-    low, high = (record.metrics.get(f"latency_p50_{end}_ms") for end in ("low", "high"))
-    return f"{figure(low)}-{figure(high)}" if low else "-"
+#: A longer table is cut on the terminal, and whole in the files.
+MOST_ROWS = 40
 
 
-def _parity(record: RunRecord) -> str:
-    """The figure that the gate judged."""
-    if not (parity := record.build.get("parity")):
-        return "-"
-    if record.engine.precision in ("fp32", "fp64"):
-        return f"err {parity.max_error:.0e}"
-    return f"top-1 {parity.agreement:.1%}" if "agreement" in parity else f"cos {parity.cosine:.5f}"
-
-
-def _shapes(record: RunRecord) -> str:
-    shapes = ("x".join(map(str, shape)) for shape in record.data.get("shapes", {}).values())
-    return ", ".join(dict.fromkeys(shapes))
-
-
-SETTINGS: dict[str, Column] = {
-    "model": lambda record: str(record.model.get("name", "")),
-    "task": lambda record: str(record.task.get("name", "")) if "path" in record.data else "",
-    "engine": lambda record: str(record.engine.get("name", "")),
-    "device": lambda record: str(record.device.get("resolved", "")),
-    "precision": lambda record: str(record.engine.get("precision", "")),
-    "threads": lambda record: str(record.engine.get("threads", "")),
-    "streams": lambda record: str(record.engine.get("streams", "")),
-    "batch_size": lambda record: str(record.engine.get("batch_size", "")),
-    "input": _shapes,
-}
-FIGURES: dict[str, Column] = {
-    "p50 ms": _metric("latency_p50_ms"),
-    "95% interval": _interval,
-    "p99 ms": _metric("latency_p99_ms"),
-    "first ms": _metric("first_call_ms"),
-    "rows/s": _metric("throughput_per_s"),
-    "peak MB": _metric("peak_rss_mb"),
-    "accuracy": _metric("accuracy"),
-    "macro F1": _metric("macro_f1"),
-    "compile s": _metric("compile_s"),
-    "parity": _parity,
-}
-
-
-def print_summary(records: Sequence[RunRecord]) -> None:
-    """Settings that all runs share go above the table; the table keeps what varies."""
-    finished = [record for record in records if record.status == "finished"]
-    swept = _swept_keys(records)
-    if finished:
-        varying = {name: show for name, show in SETTINGS.items() if len(set(map(show, finished))) > 1}
-        labels = {"engine": SETTINGS["engine"]} | varying
-        labels |= {key: _override(key) for key in swept if key not in varying}
-        shared = {name: show(finished[0]) for name, show in SETTINGS.items() if name not in {*varying, *labels}}
-        print("\n" + "  ".join(f"{name}={value}" for name, value in shared.items() if value) + "\n")
-        columns = labels | {name: show for name, show in FIGURES.items() if set(map(show, finished)) != {"-"}}
-        print_table(list(columns), ([show(record) for show in columns.values()] for record in finished), FIGURES)
+def print_run(record: RunRecord) -> None:
+    settings = {name: show(record) for name, show in SETTINGS.items()}
+    cells = {"engine": settings.pop("engine")} | {name: show(record) for name, show in FIGURES.items()}
+    cells = {name: cell for name, cell in cells.items() if cell != "-"}
+    print(f"\n{describe(settings)}\n")
+    print_table(list(cells), [list(cells.values())], FIGURES)
     print()
-    if len(records) == 1 and finished:
-        _print_details(finished[0])
-    for record in records:
-        label = " ".join(f"{key}={_override(key)(record)}" for key in swept)
-        if record.profile:
-            _print_profile(record, label)
-        if record.error:
-            print(f"{record.status} in {record.error.stage}: {label}: {record.error.message}")
-        for warning in record.warnings:
-            print(f"warning: {label}{': ' if label else ''}{warning}", file=sys.stderr)
-    if records:
-        print(f"Saved in {short_path(records[0].folder.parent if records[0].sweep_id else records[0].folder)}")
-    if tracked := [record for record in records if record.run_id]:
-        print(f"In MLflow: {len(tracked)} of {len(records)} runs, at {tracked[0].tracking.uri} (see `pipeline ui`)")
+    _print_details(record)
+    if record.profile:
+        _print_profile(record, "")
+    print_warnings(record.warnings)
+    print_whereabouts(record)
+
+
+def print_sweep(record: SweepRecord, report: Report | None) -> None:
+    if report:
+        print_report(report)
+        print_warnings(record.warnings)
+        print_report_files(record.folder)
+        print_whereabouts(record)
+
+
+def print_report(report: Report) -> None:
+    print_groups(report, MOST_ROWS)
+    for row in report.rows[:MOST_ROWS]:
+        if row.run.profile:
+            _print_profile(row.run, row.name)
+    print_warnings(report.main_warnings())
+    print(*report.headlines, sep="\n")
+
+
+def print_groups(report: Report, most: int) -> None:
+    print(f"\n{describe(report.shared)}")
+    for group in report.groups:
+        headers, cells, numeric = group.table()
+        print(f"\n{group.title}:")
+        print_table(headers, cells[:most], numeric)
+        if len(cells) > most:
+            print(f"... and {len(cells) - most:,} more in the report.")
+    print()
+    for row in report.unfinished[:most]:
+        print(f"{row.name}: {row.problem}")
+    if len(report.unfinished) > most:
+        print(f"... and {len(report.unfinished) - most:,} more that did not finish.")
+
+
+def print_report_files(folder: Path) -> None:
+    print(f"Report: {short_path(folder / 'report.html')} (and .md, .csv, .json)")
+
+
+def print_differences(found: Sequence[Difference], before: str, after: str) -> None:
+    print()
+    if found:
+        rows = ([each.part, each.key, *(_cut(each.key, v) for v in (each.base, each.new))] for each in found)
+        print_table(["differs in", "key", before, after], rows)
+    else:
+        print("The config, model and environment are the same.")
+    print()
+
+
+def _cut(key: str, value: str) -> str:
+    return value[:12] if key in ("sha256", "git_commit") and value else value or "-"
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    sys.stdout.flush()
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def print_whereabouts(record: RunRecord) -> None:
+    print(f"Saved in {short_path(record.folder)}")
+    if record.run_id:
+        print(f"In MLflow as {record.run_id}, at {record.tracking.uri} (see `pipeline ui`)")
 
 
 def _print_details(record: RunRecord) -> None:
@@ -111,16 +115,3 @@ def _print_profile(record: RunRecord, label: str) -> None:
     )
     print_table(["operator", "share", "ms a call", "count"], rows, numeric=["share", "ms a call", "count"])
     print(f"Trace, for Perfetto: {short_path(record.folder / record.profile.trace)}\n")
-
-
-def _override(key: str) -> Column:
-    return lambda record: _overrides(record).get(key, "")
-
-
-def _overrides(record: RunRecord) -> dict[str, str]:
-    return {key.lstrip("+~"): value for key, _, value in (text.partition("=") for text in record.overrides)}
-
-
-def _swept_keys(records: Sequence[RunRecord]) -> list[str]:
-    keys = dict.fromkeys(key for record in records for key in _overrides(record))
-    return [key for key in keys if len({_overrides(record).get(key) for record in records}) > 1]

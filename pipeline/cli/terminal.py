@@ -23,12 +23,5 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
     Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH, highlight=False).print(table)
 
 
-def figure(value: float | None) -> str:
-    """Three significant digits, and never an exponent for a large value."""
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
-
-
 def short_path(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -6,8 +6,8 @@ import socket
 import sys
 from typing import Any
 
+from pipeline.cli.arguments import parser_for
 from pipeline.cli.terminal import short_path
-from pipeline.config.check import checked
 from pipeline.config.schema import TrackingConfig
 from pipeline.config.secrets import Secrets
 from pipeline.errors import RequestError
@@ -18,10 +18,11 @@ from pipeline.tracking.store import artifact_root, resolve_uri, sqlite_path
 from pipeline.tracking.sync import sync
 
 LOOPBACK = "127.0.0.1"
+OVERRIDES = "such as output_dir=PATH or tracking.uri=URI"
 
 
 def sync_main(arguments: list[str]) -> int:
-    parser = _parser("sync", "Upload the runs under output_dir that MLflow does not have yet.")
+    parser = parser_for("sync", "Upload the runs under output_dir that MLflow does not have yet.", OVERRIDES)
     config = _config(parser.parse_intermixed_args(arguments))
     root, tracking = user_path(config["output_dir"]), config["tracking"]
     if not root.is_dir():
@@ -41,7 +42,7 @@ def sync_main(arguments: list[str]) -> int:
 
 
 def ui_main(arguments: list[str]) -> int:
-    parser = _parser("ui", "Serve MLflow's UI for the store that runs go to, on this machine only.")
+    parser = parser_for("ui", "Serve MLflow's UI for the store that runs go to, on this machine only.", OVERRIDES)
     parser.add_argument("--port", type=int, default=5000)
     flags = parser.parse_intermixed_args(arguments)
     config = _config(flags)
@@ -76,14 +77,6 @@ def ui_main(arguments: list[str]) -> int:
     os.execve(sys.executable, command, {**os.environ, **settings})
 
 
-def _parser(name: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"pipeline {name}", description=description)
-    parser.add_argument("overrides", nargs="*", help="such as output_dir=PATH or tracking.uri=URI")
-    parser.add_argument("--config-dir", "-cd")
-    parser.add_argument("--config-name", "-cn", default="config")
-    return parser
-
-
 def _config(flags: argparse.Namespace) -> dict[str, Any]:
     with Launch(flags.overrides, flags.config_dir, flags.config_name) as launch:
-        return checked(launch.compose())
+        return launch.config()

@@ -22,6 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline.config.bundled import BUNDLED
 from pipeline.config.check import checked
 from pipeline.config.explain import explain
 from pipeline.config.schema import GROUP_SCHEMAS, DeviceConfig, RunConfig
@@ -29,9 +30,6 @@ from pipeline.config.secrets import Vault, replace_secrets
 from pipeline.errors import RequestError, brief
 from pipeline.files import user_path
 
-_PACKAGE = Path(__file__).parents[1]
-# Inside the package in a wheel, beside it in a checkout.
-BUNDLED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 INDEXED_DEVICE = re.compile(r"\b(cpu|cuda|metal|mps|vulkan|tpu|gpu):([0-9]+)\b")
 
 
@@ -61,10 +59,12 @@ class UserConfigSource(FileConfigSource):
 
 
 class Loader(ConfigLoaderImpl):
-    def __init__(self, config_dir: Path | None, vault: Vault, sweep_name: str) -> None:
-        self._config_dir, self._vault, self._sweep_name = config_dir, vault, sweep_name
+    def __init__(self, config_dir: Path | None, vault: Vault) -> None:
+        self._config_dir, self._vault = config_dir, vault
+        #: The sweep's own folder, inside Hydra's.
+        self.sweep_name = ""
         self.check_values = True
-        self._last: tuple[list[str], DictConfig] | None = None
+        self._last: tuple[list[str | None], DictConfig] | None = None
         search_path = create_config_search_path(f"file://{BUNDLED}")
         if config_dir:
             if not config_dir.is_dir():
@@ -95,7 +95,7 @@ class Loader(ConfigLoaderImpl):
                 _register_indexed_devices([f"device={OmegaConf.select(config, 'hydra.sweeper.params.device')}"])
                 self._hide_secrets(config)
             else:
-                with _as_current(config):
+                with as_current(config):
                     checked(config, self.get_group_options("engine"))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise explain(error) from error
@@ -105,13 +105,13 @@ class Loader(ConfigLoaderImpl):
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
     ) -> DictConfig:
         """Composing is most of the start-up time, and one run asks for the same config three times."""
-        if self._last and self._last[0] == overrides:
+        if self._last and self._last[0] == [config_name, *overrides]:
             parsed = OverridesParser.create().parse_overrides(overrides)
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
             return self._last[1]
         config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
         if not self.check_values:
-            self._last = (list(overrides), config)
+            self._last = ([config_name, *overrides], config)
         return config
 
     def _check_primary(self, config_name: str | None) -> None:
@@ -129,8 +129,8 @@ class Loader(ConfigLoaderImpl):
         if hydra.job.chdir:
             raise RequestError("hydra.job.chdir would change what your relative paths mean. Leave it off.")
         hydra.run.dir = str(user_path(hydra.run.dir))
-        if not hydra.sweep.dir.endswith(self._sweep_name):
-            hydra.sweep.dir = str(user_path(hydra.sweep.dir) / self._sweep_name)
+        if not hydra.sweep.dir.endswith(self.sweep_name):
+            hydra.sweep.dir = str(user_path(hydra.sweep.dir) / self.sweep_name)
 
     def _hide_secrets(self, config: DictConfig) -> None:
         """The sweeper saves this config as multirun.yaml. Each job's own is composed afresh."""
@@ -141,7 +141,7 @@ class Loader(ConfigLoaderImpl):
 
 
 @contextmanager
-def _as_current(config: DictConfig) -> Iterator[None]:
+def as_current(config: DictConfig) -> Iterator[None]:
     """Let `${hydra:...}` resolve before the job has started. Hydra sets these three again when it does."""
     holder = HydraConfig.instance()
     before, hydra = holder.cfg, config.hydra

@@ -14,7 +14,7 @@ from pipeline.errors import RequestError, nearest
 ASSIGNMENT = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w.@/$:-]+)=(?P<value>.*)", re.DOTALL)
 # Mappings whose keys are the user's to choose, so that adding one needs no `+`.
 OPEN_MAPPING = re.compile(
-    r"(engine\.options|engine_options|model\.kwargs|data\.(shapes|dtypes|inputs)|tracking\.tags)(\..+)?|stages\..+"
+    r"(engine\.options|engine_options|model\.kwargs|data\.(shapes|dtypes|inputs)|tracking\.tags|tune\.space)(\..+)?|stages\..+"
 )
 # Names that are not ours to choose, such as the input `input.1` or `serving/x:0`.
 ODD_ENTRY = re.compile(r"(?P<mapping>data\.(shapes|dtypes|inputs)|engine\S*\.config_entries)\.(?P<name>.*[.:/].*)")
@@ -46,6 +46,10 @@ def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
     if parsed is None:
         raise RequestError(f"Cannot read the override for '{key}'. Write it as key=value.")
     return f"{prefix}{key}={_without_secrets(parsed, vault) or value}"
+
+
+def key_in(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
 def to_override_value(value: Any) -> str:

@@ -122,6 +122,7 @@ class DataConfig:
     path: str | None = None
     column: Any = None
     label: str | None = None
+    limit: int | None = field(default=None, metadata=rule(least=1, whole=True))
     inputs: dict[str, Any] = field(default_factory=dict)
     format: str = field(default="auto", metadata=rule(["auto", "csv", "jsonl", "lines", "parquet", "numpy", "images"]))
     encoding: str | None = None
@@ -154,6 +155,27 @@ class TrackingConfig:
 
 
 @dataclass
+class SweepConfig:
+    fail_fast: bool = False
+    resume: Any = field(default="auto", metadata=rule(["auto", True, False]))
+    #: Mappings of overrides, each run in place of a grid's combination.
+    cases: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class TuneConfig:
+    objective: str = field(default="throughput", metadata=rule(["throughput", "latency"]))
+    budget_s: float = field(default=300.0, metadata=rule(least=1, most=1_000_000))
+    trial_s: float = field(default=0.4, metadata=rule(least=0.001))
+    max_p99_ms: float | None = field(default=None, metadata=rule(least=0))
+    max_memory_mb: float | None = field(default=None, metadata=rule(least=0))
+    #: The values to try for a key, in place of tune's own.
+    space: dict[str, Any] = field(default_factory=dict)
+    #: A name in MLflow's model registry.
+    register: str | None = None
+
+
+@dataclass
 class RunConfig:
     device: Any = REQUIRED
     engine: Any = REQUIRED
@@ -168,6 +190,8 @@ class RunConfig:
     streams: int | str = field(default="auto", metadata=THREAD_RULE)
     engine_options: dict[str, Any] = field(default_factory=dict)
     parity: ParityConfig = field(default_factory=ParityConfig)
+    sweep: SweepConfig = field(default_factory=SweepConfig)
+    tune: TuneConfig = field(default_factory=TuneConfig)
     seed: int = field(default=0, metadata=SEED_RULE)
     timeout_s: float | None = field(default=None, metadata=rule(least=0.001, most=1_000_000))
     objective: str = "latency_p50_ms"

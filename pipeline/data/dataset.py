@@ -85,7 +85,8 @@ class Dataset:
 
     @cached_property
     def rows(self) -> int:
-        return sum(reader.count() for reader in self._readers)
+        total = sum(reader.count() for reader in self._readers)
+        return min(total, self.config.limit or total)
 
     @cached_property
     def sha256(self) -> str:
@@ -147,6 +148,11 @@ class Dataset:
                     rows.table = self._aligned(rows.table, reader)
                 rows.first, rows.folder = first, reader.path.parent
                 first += len(rows)
+                if self.config.limit and first >= self.config.limit:
+                    rows.table = rows.table.slice(0, self.config.limit - rows.first)
+                    rows.problems = {position: text for position, text in rows.problems.items() if position < len(rows)}
+                    yield rows
+                    return
                 yield rows
 
     def check_unchanged(self) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 from pipeline.config.schema import DataConfig
 from pipeline.data.rows import open_text, plain_name
 from pipeline.errors import RequestError
+from pipeline.spreadsheets import NUMBER
 
 DELIMITERS = (",", ";", "\t", "|")
 SAMPLE_CHARACTERS = 1 << 18
 SAMPLE_ROWS = 200
 DEEPEST_HEADER = 20
 SENTENCE = re.compile(r"\S\s+\S+\s+\S|[.!?]$")
-NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d(?:[eE][-+]?\d+)?\s*")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import csv
 import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.arrays import is_list, is_text, to_numpy
-from pipeline.data.dialect import NUMBER
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError
-
-FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
+from pipeline.spreadsheets import as_text_cell
 
 
 @dataclass(frozen=True)
@@ -61,9 +58,7 @@ def _csv(path: Path, output: Output) -> None:
     def cell(value: Any) -> Any:
         if isinstance(value, list | dict):
             return _json(value)
-        if output.escape_formulas and isinstance(value, str) and FORMULA.match(value) and not NUMBER.fullmatch(value):
-            return f"'{value}"
-        return value
+        return as_text_cell(value) if output.escape_formulas else value
 
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)

@@ -109,6 +109,10 @@ class Engine(ABC):
         """How many parallel callers give the highest throughput."""
         return 1
 
+    def imports(self, model: Model) -> Sequence[str]:
+        """Modules that `open` needs. Benchmark processes are forked after these, so none may touch a device."""
+        return ()
+
     def probe(self, device: Device) -> str:
         """Really use `device` and return its name, or raise `UnavailableError` with the cause and the fix."""
         if device.type is DeviceType.CPU:

@@ -124,6 +124,9 @@ class OnnxRuntimeEngine(Engine):
             else super().open_streams(model, target, count)
         )
 
+    def imports(self, model: Model) -> Sequence[str]:
+        return (__name__, "onnxruntime")
+
     def best_streams(self, model: Model, target: Target) -> int:
         return target.threads if target.device.type is DeviceType.CPU else 1
 

@@ -52,6 +52,9 @@ class OpenVinoEngine(Engine):
         seconds = time.perf_counter() - start
         return [OpenVinoSession(compiled, model, count, seconds / count) for _ in range(count)]
 
+    def imports(self, model: Model) -> Sequence[str]:
+        return (__name__, "openvino")
+
     def best_streams(self, model: Model, target: Target) -> int:
         return target.threads
 

@@ -11,6 +11,7 @@ from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import no_cuda_because
 from pipeline.engines.base import Engine, OperatorTime, Session, Target
 from pipeline.errors import UnavailableError, brief
+from pipeline.files import read_json
 from pipeline.models.model import TORCH_FORMATS, Arrays, Format, Model
 
 MOST_STREAMS = 4
@@ -38,6 +39,13 @@ class TorchEngine(Engine):
             if target.device.type is DeviceType.CPU and _is_stateless(model)
             else 1
         )
+
+    def imports(self, model: Model) -> Sequence[str]:
+        modules = [__name__, "pipeline.engines.torch_session"]
+        if model.format is Format.TRANSFORMERS:
+            kind = str(read_json(model.path / "config.json").get("model_type")).replace("-", "_")
+            modules += ["pipeline.models.transformers_folder", f"transformers.models.{kind}.modeling_{kind}"]
+        return modules
 
     def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
         import torch

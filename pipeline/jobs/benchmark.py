@@ -1,23 +1,28 @@
 """Time a build in several fresh processes."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import replace
 
 from pipeline.build.inputs import batch_size_of, synthetic_inputs
 from pipeline.config.schema import BenchmarkConfig
 from pipeline.devices.cpu import usable_cores
 from pipeline.files import write_json
+from pipeline.jobs.answers import keep_answers
 from pipeline.jobs.base import Job
 from pipeline.jobs.profile import add_profile, require_profiler
-from pipeline.jobs.statistics import doubts, summarise
-from pipeline.jobs.timing import TimingPlan, measure
+from pipeline.jobs.statistics import doubts, speed_of, summarise
+from pipeline.jobs.timing import Repeat, TimingPlan, measure
+from pipeline.runs.child import ask_parent
 from pipeline.runs.context import RunContext
+from pipeline.runs.messages import RepeatWanted
 from pipeline.runs.process import in_fresh_process
+from pipeline.runs.record import SAMPLES_NAME, Section
 from pipeline.tasks.samples import TaskSamples
 
 log = logging.getLogger(__name__)
 
 SAMPLES_FORMAT = 1
+PACED_SLICES = 8
 
 
 class Benchmark(BenchmarkConfig, Job):
@@ -38,15 +43,26 @@ class Benchmark(BenchmarkConfig, Job):
         plan = TimingPlan(self.duration_s, self.warmup, self.min_calls, max(self.max_calls, self.min_calls), streams)
         record.engine.update(batch_size=batch_size, streams=streams)
 
-        log.info("timing %d x %g s on %s", self.repeats, self.duration_s, build.target.device)
+        modules = (measure.__module__, *build.engine.imports(build.model))
         context.wait_for_quiet()
-        repeats = [
-            in_fresh_process(measure, build, batches, plan, threads=build.target.threads // streams or 1)
-            for _ in range(self.repeats)
-        ]
 
-        raw = {"format": SAMPLES_FORMAT, "processes": [asdict(repeat) for repeat in repeats]}
-        write_json(context.folder / "samples.json", raw, indent=None)
+        def repeat(plan: TimingPlan) -> Repeat:
+            threads = build.target.threads // streams or 1
+            done = in_fresh_process(measure, build, batches, plan, threads=threads, preload=modules)
+            record.processes.append(Section(speed_of([done], batch_size)))
+            return done
+
+        if context.paced:
+            repeats: list[Repeat] = []
+            while ask_parent(RepeatWanted(record.processes[-1] if repeats else None)):
+                repeats.append(repeat(replace(plan, slices=PACED_SLICES)))
+        else:
+            log.info("timing %d x %g s on %s", self.repeats, self.duration_s, build.target.device)
+            repeats = [repeat(plan) for _ in range(self.repeats)]
+
+        processes = [{key: value for key, value in vars(done).items() if key != "answers"} for done in repeats]
+        write_json(context.folder / SAMPLES_NAME, {"format": SAMPLES_FORMAT, "processes": processes}, indent=None)
+        keep_answers(record, repeats[0].answers)
         record.engine.update(threads=repeats[0].threads, placement=repeats[0].placement, copies_timed=True)
         record.metrics.update(summarise(repeats, batch_size))
         for doubt in doubts(repeats, usable_cores()):

@@ -26,17 +26,23 @@ def interval_factor(values: Sequence[float]) -> float | None:
     return math.exp(stdtrit(len(values) - 1, 0.975) * standard_error)
 
 
-def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
+def speed_of(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
     pooled = np.concatenate([repeat.latencies_ns for repeat in repeats]) / 1e6
-    metrics = {f"latency_p{p}_ms": float(np.percentile(pooled, p)) for p in PERCENTILES}
-    metrics |= {
+    return {f"latency_p{p}_ms": float(np.percentile(pooled, p)) for p in PERCENTILES} | {
         "latency_mean_ms": float(pooled.mean()),
         "throughput_per_s": len(pooled) * batch_size / (sum(repeat.wall_ns for repeat in repeats) / 1e9),
+    }
+
+
+def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
+    calls = sum(len(repeat.latencies_ns) for repeat in repeats)
+    metrics = speed_of(repeats, batch_size) | {
         "first_call_ms": float(np.median([repeat.first_call_ns for repeat in repeats])) / 1e6,
         "open_ms": float(np.median([repeat.open_ns for repeat in repeats])) / 1e6,
         "peak_rss_mb": max(repeat.peak_rss_mb for repeat in repeats),
-        "calls": len(pooled),
-        "rows": len(pooled) * batch_size,
+        "calls": calls,
+        "rows": calls * batch_size,
+        "timed_s": sum(repeat.wall_ns for repeat in repeats) / 1e9,
     }
     if compiled := [repeat.compile_s for repeat in repeats if repeat.compile_s is not None]:
         metrics["compile_s"] = max(compiled)

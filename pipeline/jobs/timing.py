@@ -1,18 +1,21 @@
 """One benchmark repeat. It runs in a process of its own, which does nothing else."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.build.graph import total_compile_s
-from pipeline.jobs.usage import OtherWork, peak_rss_mb
+from pipeline.jobs.answers import Answers, corner_of
+from pipeline.jobs.usage import OtherWork, peak_rss_mb, until_idle
 from pipeline.models.model import Arrays
-from pipeline.runs.process import end_start_up
+from pipeline.runs.child import ask_parent, end_start_up
+from pipeline.runs.messages import SliceWanted
 
 Call = Callable[[], Any]
 
@@ -24,6 +27,8 @@ class TimingPlan:
     min_calls: int
     max_calls: int
     streams: int = 1
+    #: Above 0, the time is spent in this many slices, each when the parent says.
+    slices: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Repeat:
     threads: int
     placement: dict[str, int]
     compile_s: float | None = None
+    #: A corner of the first call's outputs.
+    answers: Answers = field(default_factory=dict)
 
 
 def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
@@ -61,8 +68,10 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
         start = clock()
         graphs = [stack.enter_context(graph) for graph in build.open_streams(plan.streams)]
         opened = clock()
-        graphs[0].run(batches[0])
+        outputs = graphs[0].run(batches[0])
         first_call_ns = clock() - opened
+        answers = corner_of(outputs)
+        del outputs
 
         streams = [[graph.bind(feeds) for feeds in batches] for graph in graphs]
         for calls in streams:
@@ -74,22 +83,42 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
                 call()
         end_start_up()
 
-        other_work = OtherWork()
-        began = clock()
-        if plan.streams == 1:
-            latencies = time_calls(streams[0], plan)
-        else:
-            with ThreadPoolExecutor(plan.streams) as pool:
-                latencies = [ns for stream in pool.map(time_calls, streams, cycle([plan])) for ns in stream]
-        wall_ns = clock() - began
+        latencies, wall_ns, other_cores = _time_streams(streams, plan)
         return Repeat(
             latencies_ns=latencies,
             wall_ns=wall_ns,
             first_call_ns=first_call_ns,
             open_ns=opened - start,
-            other_cores=other_work.cores(),
+            other_cores=other_cores,
             peak_rss_mb=peak_rss_mb(),
             threads=sum(graph.threads for graph in graphs),
             placement=graphs[0].placement,
             compile_s=total_compile_s(graphs),
+            answers=answers,
         )
+
+
+def _time_streams(streams: list[list[Call]], plan: TimingPlan) -> tuple[list[int], int, float | None]:
+    count = plan.slices or 1
+    each = replace(
+        plan,
+        duration_s=plan.duration_s / count,
+        min_calls=math.ceil(plan.min_calls / count),
+        max_calls=math.ceil(plan.max_calls / count),
+    )
+    latencies: list[int] = []
+    wall_ns, other_work = 0, OtherWork()
+    with ThreadPoolExecutor(plan.streams) as pool:
+        for _ in range(count):
+            if plan.slices:
+                until_idle()
+                ask_parent(SliceWanted())
+            with other_work:
+                began = time.perf_counter_ns()
+                timed = list((map if plan.streams == 1 else pool.map)(time_calls, streams, cycle([each])))
+                wall_ns += time.perf_counter_ns() - began
+            for calls, taken in zip(streams, timed, strict=True):
+                latencies += taken
+                # The next slice goes on with the next rows.
+                calls[:] = calls[len(taken) % len(calls) :] + calls[: len(taken) % len(calls)]
+    return latencies, wall_ns, other_work.cores()

@@ -11,6 +11,8 @@ import psutil
 
 # The kernel counts CPU time in ticks of 10 ms.
 SHORTEST_WINDOW_S = 0.2
+IDLE_CHECK_S = 0.01
+LONGEST_SPIN_S = 0.5
 
 
 def peak_rss_mb() -> float:
@@ -23,15 +25,31 @@ def peak_rss_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
+def until_idle() -> None:
+    """A runtime's threads spin for a while after a call, on cores that the next process is about to be timed on."""
+    deadline = time.monotonic() + LONGEST_SPIN_S
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        time.sleep(IDLE_CHECK_S)
+        if time.process_time() - used < IDLE_CHECK_S / 5:
+            return
+
+
 class OtherWork:
     """Two readings, one at each end of a window, so nothing samples while the clock runs."""
 
     def __init__(self) -> None:
+        self._seconds = self._others = 0.0
+
+    def __enter__(self) -> None:
         self._start = self._read()
 
-    def cores(self) -> float | None:
+    def __exit__(self, *_: object) -> None:
         seconds, others = (now - then for now, then in zip(self._read(), self._start, strict=True))
-        return max(0.0, others / seconds) if seconds >= SHORTEST_WINDOW_S else None
+        self._seconds, self._others = self._seconds + seconds, self._others + others
+
+    def cores(self) -> float | None:
+        return max(0.0, self._others / self._seconds) if self._seconds >= SHORTEST_WINDOW_S else None
 
     @staticmethod
     def _read() -> tuple[float, float]:

@@ -29,6 +29,8 @@ ASSET = re.compile(
     r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+#: In an MLflow manifest, it names a model that is stored as its own files.
+OWN_FLAVOUR = "inference_pipeline"
 PREPROCESSORS = (*TOKENIZER_FILES[:2], "preprocessor_config.json")
 
 
@@ -107,8 +109,8 @@ def locate(paths: Sequence[Path]) -> Layout:
         if path.name in (*TRANSFORMERS_WEIGHTS, "config.json") and (path.parent / "config.json").is_file():
             return locate([path.parent])
         return _single_file(path)
-    if (path / "MLmodel").is_file():
-        return _single_file(path / mlflow_entry(path / "MLmodel"))
+    if (path / "MLmodel").is_file() and (named := path / mlflow_entry(path / "MLmodel")) != path:
+        return _single_file(named)
     names = names_in(path)
     entry = choose_entry(names, str(path), "model.path")
     if entry not in TRANSFORMERS_WEIGHTS:
@@ -138,6 +140,8 @@ def mlflow_entry(mlmodel: Path) -> str:
         raise RequestError(f"{mlmodel} is not an MLflow manifest: {brief(error)}. Log it again.") from error
     if "onnx" in flavours:
         entry = str(flavours["onnx"]["data"])
+    elif OWN_FLAVOUR in flavours:
+        entry = str(flavours[OWN_FLAVOUR]["data"])
     elif "pytorch" in flavours:
         data = flavours["pytorch"]["model_data"]
         entry = f"{data}/model.pt2" if (mlmodel.parent / data / "model.pt2").exists() else f"{data}/model.pth"

@@ -31,8 +31,8 @@ class RunContext:
     #: Fully resolved, secrets included; keys also read as attributes.
     config: Section
     record: RunRecord
-    #: Time spent waiting for the parent, which no stage is charged for.
-    waited_s: float = 0.0
+    #: The parent decides when a benchmark times and how often, so that it can take turns with others.
+    paced: bool = False
 
     if TYPE_CHECKING:
         model: Model = NotImplemented
@@ -91,4 +91,4 @@ class RunContext:
 
     def wait_for_quiet(self) -> None:
         """Return once the parent and MLflow have nothing left to do. Call it before timing anything."""
-        self.waited_s += wait_for_quiet()
+        wait_for_quiet()

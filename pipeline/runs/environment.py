@@ -3,8 +3,10 @@
 import functools
 import platform
 import subprocess
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -38,8 +40,15 @@ def describe_environment() -> dict[str, Any]:
         "os": platform.platform(),
         "python": platform.python_version(),
         "packages": _versions(),
+        "working_dir": str(Path.cwd()),
         **_git_state(),
     }
+
+
+def hardware_of(environment: Mapping[str, Any]) -> str:
+    """Timings compare only where this is the same."""
+    gpus = [gpu["name"] for gpu in environment.get("gpus", [])]
+    return ", ".join([str(environment.get("cpu_model")), f"{environment.get('usable_cores')} cores", *gpus])
 
 
 @functools.cache

@@ -1,13 +1,10 @@
-"""One command's worth of Hydra: compose, then run one job or a sweep."""
+"""One command's worth of Hydra: compose configs, and run one job."""
 
-import logging
-import math
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,59 +18,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline.config.check import checked
 from pipeline.config.explain import explain
-from pipeline.config.loader import Loader
+from pipeline.config.loader import Loader, as_current
 from pipeline.config.overrides import prepare_override
 from pipeline.config.secrets import Vault
+from pipeline.config.sweep_loader import SweepLoader
 from pipeline.errors import PipelineError, RequestError
 from pipeline.files import user_path
-from pipeline.runs.record import RunRecord, find_records, new_id
+from pipeline.runs.helpers import Helpers
+from pipeline.runs.record import RunRecord
 from pipeline.runs.signals import interruptible
-from pipeline.runs.supervisor import RunRequest, Supervisor, timestamped
-from pipeline.tracking.tracker import Tracker
-
-log = logging.getLogger(__name__)
-
-HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1")
-
-
-@dataclass
-class JobRunner:
-    """Hydra's task function. It never raises a run's error, so one bad job does not end a sweep."""
-
-    import_paths: Sequence[str]
-    tracker: Tracker | None
-    sweep_id: str | None = None
-    record: RunRecord | None = None
-    error: PipelineError | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A launcher may move the job to another process, which then starts its own tracker.
-        return {**vars(self), "tracker": None, "record": None, "error": None}
-
-    def __call__(self, composed: DictConfig) -> float:
-        hydra, config = HydraConfig.get(), checked(composed)
-        request = RunRequest(
-            config,
-            parent_folder=Path(hydra.runtime.output_dir),
-            overrides=list(OmegaConf.to_container(hydra.overrides.task)),  # type: ignore[arg-type]
-            import_paths=self.import_paths,
-            sweep_id=self.sweep_id,
-            number=hydra.job.num if self.sweep_id else None,
-        )
-        if self.sweep_id:
-            log.info("[%d] %s", hydra.job.num + 1, " ".join(request.overrides))
-        with ExitStack() as stack:
-            supervisor = Supervisor(request, self.tracker or stack.enter_context(Tracker()))
-            self.record, self.error = supervisor.record, None
-            try:
-                supervisor.run()
-            except PipelineError as error:
-                self.error = error
-                if self.sweep_id:
-                    log.info("%s: %s", self.record.status, error)
-        objective = config["objective"]
-        worst = -math.inf if objective.endswith(HIGHER_IS_BETTER) else math.inf
-        return float(self.record.metrics.get(objective, worst)) if self.error is None else worst
+from pipeline.runs.supervisor import RunRequest, Supervisor
 
 
 @dataclass
@@ -82,21 +36,21 @@ class Launch:
     config_dir: str | os.PathLike[str] | None = None
     config_name: str = "config"
     sweeping: bool = False
-    tracker: Tracker | None = None
-    sweep_id: str = field(default_factory=new_id)
+    #: Ones that are already starting up.
+    early_helpers: Helpers | None = None
 
     def __enter__(self) -> Self:
         if isinstance(self.overrides, str):
             raise RequestError('Give the overrides as a list, as in ["model=tiny", "engine=torch"].')
         folder = user_path(self.config_dir) if self.config_dir else None
-        self._import_paths = [str(path) for path in (folder, Path.cwd()) if path]
         with ExitStack() as stack:
             stack.enter_context(interruptible())
             self._vault = stack.enter_context(Vault())
-            self.overrides = [prepare_override(text, self._vault, self.sweeping) for text in self.overrides]
-            self.loader = Loader(folder, self._vault, timestamped(f"sweep_{self.sweep_id}"))
+            self.overrides = [self.prepared(text) for text in self.overrides]
+            self.loader = SweepLoader(folder, self._vault)
             self.hydra = stack.enter_context(_own_hydra(self.loader))
-            self.tracker = self.tracker or stack.enter_context(Tracker())
+            self.helpers = self.early_helpers or stack.enter_context(Helpers())
+            self.helpers.import_paths = [str(path) for path in (folder, Path.cwd()) if path]
             self._stack = stack.pop_all()
         return self
 
@@ -108,42 +62,53 @@ class Launch:
         if isinstance(error, PipelineError) and error.record is None:
             raise type(error)(secrets.mask_text(str(error))) from None
 
-    def compose(self, mode: RunMode = RunMode.RUN) -> DictConfig:
-        return self.loader.load_configuration(self.config_name, list(self.overrides), mode)
+    def prepared(self, override: str) -> str:
+        return prepare_override(override, self._vault, self.sweeping)
+
+    def compose(self, mode: RunMode = RunMode.RUN, overrides: Sequence[str] | None = None) -> DictConfig:
+        given = self.overrides if overrides is None else overrides
+        config = self.loader.load_configuration(self.config_name, list(given), mode)
+        searched = (path.removeprefix("file://") for path in config.hydra.searchpath if not path.startswith("pkg:"))
+        self.helpers.import_paths = list(dict.fromkeys([*self.helpers.import_paths, *searched]))
+        return config
+
+    def config(self, overrides: Sequence[str] | None = None) -> dict[str, Any]:
+        """Checked and resolved, for a run that Hydra does not start."""
+        with as_current(composed := self.compose(overrides=overrides)):
+            return checked(composed)
 
     def wants_sweep(self) -> bool:
-        """An experiment file can ask for one with `hydra.mode: MULTIRUN`."""
+        """An experiment file can ask for one with `hydra.mode: MULTIRUN` or `sweep.cases`."""
         if self.sweeping:
             return True
+        config = self.unchecked(self.config_name, self.overrides)
+        return config.hydra.mode is RunMode.MULTIRUN or bool(config.sweep.cases)
+
+    def unchecked(self, config_name: str, overrides: Sequence[str]) -> DictConfig:
+        """It may still lack required values."""
         self.loader.check_values = False
         try:
-            return self.compose(RunMode.MULTIRUN).hydra.mode is RunMode.MULTIRUN
+            return self.loader.load_configuration(config_name, list(overrides), RunMode.MULTIRUN)
         finally:
             self.loader.check_values = True
 
     def run(self) -> RunRecord:
-        _make_folder(self.compose().hydra.run.dir)
-        runner = JobRunner(self._import_paths, self.tracker)
-        self.hydra.run(self.config_name, runner, list(self.overrides), with_log_configuration=False)
-        if runner.error:
-            raise runner.error
-        assert runner.record is not None
-        return runner.record
+        make_folder(self.compose().hydra.run.dir)
+        records: list[RunRecord] = []
 
-    def sweep(self) -> list[RunRecord]:
-        folder = _make_folder(self.compose(RunMode.MULTIRUN).hydra.sweep.dir)
-        try:
-            runner = JobRunner(self._import_paths, self.tracker, self.sweep_id)
-            overrides = [*self.overrides, "hydra.mode=MULTIRUN"]
-            self.hydra.multirun(self.config_name, runner, overrides, with_log_configuration=False)
-        finally:
-            if not find_records(folder):
-                shutil.rmtree(folder)
-        # From disk, since a launcher may have run the jobs elsewhere.
-        return [RunRecord.load(run) for run in find_records(folder)]
+        def job(composed: DictConfig) -> None:
+            request = RunRequest(checked(composed), Path(HydraConfig.get().runtime.output_dir), job_overrides())
+            records.append(Supervisor(request, self.helpers).run())
+
+        self.hydra.run(self.config_name, job, list(self.overrides), with_log_configuration=False)
+        return records[0]
 
 
-def _make_folder(path: str) -> Path:
+def job_overrides() -> list[str]:
+    return list(OmegaConf.to_container(HydraConfig.get().overrides.task))  # type: ignore[arg-type]
+
+
+def make_folder(path: str | Path) -> Path:
     try:
         Path(path).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()

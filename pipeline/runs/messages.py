@@ -1,10 +1,9 @@
 """What the worker tells the parent while the stages run."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.runs.process import Question, hear_parent, tell_parent
+from pipeline.runs.child import Question, ask_parent
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,19 @@ class QuietWanted(Question):
 
 
 @dataclass(frozen=True)
+class RepeatWanted(Question):
+    """A paced benchmark asks whether to start another process."""
+
+    #: Of the process that has just ended.
+    figures: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class SliceWanted(Question):
+    """A paced benchmark is idle until its turn on the cores comes."""
+
+
+@dataclass(frozen=True)
 class Progress:
     done: int
     total: int
@@ -32,9 +44,6 @@ class Progress:
     rate: float
 
 
-def wait_for_quiet() -> float:
-    """Return, with the seconds it took, once the parent and MLflow have nothing left to do."""
-    start = time.perf_counter()
-    tell_parent(QuietWanted())
-    hear_parent()
-    return time.perf_counter() - start
+def wait_for_quiet() -> None:
+    """Return once the parent and MLflow have nothing left to do."""
+    ask_parent(QuietWanted())

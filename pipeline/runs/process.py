@@ -1,57 +1,38 @@
-"""Child processes that report over a pipe and never outlive their parent."""
+"""Child processes that report over a pipe and never outlive their parent: the parent's side."""
 
-import faulthandler
-import gc
-import logging
 import multiprocessing
 import os
-import pkgutil
 import signal
 import subprocess
 import sys
-import threading
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import IO, Any, Generic, Self, TypeVar, cast
 
-from pipeline.errors import PipelineError, RunError, brief
+from pipeline.errors import RunError
+from pipeline.runs.child import Outcome, Question, ask_parent, serve, server_from_parent, tell_parent
+from pipeline.runs.forks import CAN_FORK, Forked, Recipe
 
 T = TypeVar("T")
 
 EXIT_GRACE_S = 5.0
-# Collecting garbage at the usual rate takes up to a third of the time of importing MLflow or transformers.
-START_UP_GC_THRESHOLD = 1_000_000
-_USUAL_GC_THRESHOLDS = gc.get_threshold()
 
 
-@dataclass(frozen=True)
-class Note:
-    """A line that the child logged."""
-
-    level: int
-    text: str
+def recipe_for(modules: Sequence[str], env: Mapping[str, str], import_paths: Sequence[str] = ()) -> Recipe:
+    return Recipe(tuple(modules), tuple(sorted(_environment(env, import_paths).items())), os.getcwd())  # noqa: PTH109
 
 
-class Question:
-    """A message whose sender waits for an answer."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The child's last message."""
-
-    value: Any = None
-    error: PipelineError | None = None
+def _environment(env: Mapping[str, str], import_paths: Sequence[str]) -> dict[str, str]:
+    paths = os.pathsep.join(dict.fromkeys(filter(None, [*sys.path, *import_paths])))
+    return {**os.environ, "PYTHONPATH": paths, **env}
 
 
 class Child:
-    """`function(*args)` in a new interpreter. Named as "module:function", it is imported only there.
+    """`function(*args)` in a new process. Named as "module:function", it is imported only there.
 
     With `output` the child leads a process group of its own, so Ctrl-C reaches only the parent, and closing
-    the child ends everything it started.
+    the child ends everything it started. With `server`, the descriptor of a fork server, it is forked from that.
     """
 
     def __init__(
@@ -61,28 +42,39 @@ class Child:
         output: IO[bytes] | None = None,
         env: Mapping[str, str] | None = None,
         import_paths: Sequence[str] = (),
+        server: int | None = None,
     ) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._leads_group = output is not None
         self._finished = False
-        paths = os.pathsep.join(dict.fromkeys(filter(None, [*sys.path, *import_paths])))
+        self._process: Forked | subprocess.Popen[bytes]
         with theirs:
-            self._process = subprocess.Popen(
-                # -P: a file in the working folder must not shadow the standard library.
-                [sys.executable, "-Puc", f"from {__name__} import serve; serve({theirs.fileno()})"],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=self._leads_group,
-                env={**os.environ, **(env or {}), "PYTHONPATH": paths},
-            )
+            if server is not None:
+                self._process = Forked(server, theirs.fileno(), output.fileno() if output else 2)
+            else:
+                self._process = subprocess.Popen(
+                    # -P: a file in the working folder must not shadow the standard library.
+                    [sys.executable, "-Puc", f"from {serve.__module__} import serve; serve({theirs.fileno()})"],
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=self._leads_group,
+                    env=_environment(env or {}, import_paths),
+                )
         self.send((function, args))
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
 
     def send(self, message: Any) -> None:
         # A dead child is reported by the next receive.
         with suppress(ConnectionError):
             self._connection.send(message)
+
+    def send_descriptor(self, descriptor: int) -> None:
+        with suppress(ConnectionError):
+            send_handle(self._connection, descriptor, 0)
 
     def receive(self, timeout_s: float | None = None) -> Any:
         """Sleep until the next message. Raises TimeoutError, or RunError if the child died."""
@@ -96,17 +88,15 @@ class Child:
         return message
 
     def close(self) -> None:
+        if self._connection.closed:
+            return
         try:
             if self._finished:
                 # Let it flush its files and run its exit handlers.
                 with suppress(subprocess.TimeoutExpired):
                     self._process.wait(EXIT_GRACE_S)
         finally:
-            if self._leads_group:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-            self._process.communicate()
+            self._kill()
             self._connection.close()
 
     def __enter__(self) -> Self:
@@ -114,6 +104,16 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _kill(self) -> None:
+        if isinstance(self._process, Forked):
+            self._process.end(EXIT_GRACE_S)
+            return
+        if self._leads_group:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.communicate()
 
     def _cause_of_death(self) -> str:
         try:
@@ -128,12 +128,21 @@ class Child:
 
 
 class FreshCall(Generic[T]):
-    """A call in a new process, whose messages go on up to our own parent."""
+    """A call in a new process, whose messages go on up to our own parent.
 
-    def __init__(self, function: Callable[..., T], *args: Any, threads: int, spin: bool = True) -> None:
+    With `preload` it is forked from a server that has imported those modules, where the platform allows.
+    """
+
+    def __init__(
+        self, function: Callable[..., T], *args: Any, threads: int, spin: bool = True, preload: Sequence[str] = ()
+    ) -> None:
         # Native pools size themselves on import, before any API call could tell them.
         env = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-        self._child = Child(function, *args, env=env if spin else {**env, "OMP_WAIT_POLICY": "PASSIVE"})
+        env |= {} if spin else {"OMP_WAIT_POLICY": "PASSIVE"}
+        server = server_from_parent(recipe_for(preload, env)) if preload and CAN_FORK else None
+        self._child = Child(function, *args, env=env, server=server)
+        if server is not None:
+            os.close(server)
         self._held: Question | Outcome | None = None
 
     def until_it_asks(self) -> None:
@@ -151,8 +160,7 @@ class FreshCall(Generic[T]):
         with self._child:
             self.until_it_asks()
             while isinstance(self._held, Question):
-                tell_parent(self._held)
-                self._child.send(hear_parent())
+                self._child.send(ask_parent(self._held))
                 self._held = None
                 self.until_it_asks()
         return cast(T, cast(Outcome, self._held).value)
@@ -161,82 +169,5 @@ class FreshCall(Generic[T]):
         self._child.close()
 
 
-def in_fresh_process(function: Callable[..., T], *args: Any, threads: int) -> T:
-    return FreshCall(function, *args, threads=threads).result()
-
-
-_parent: Connection | None = None
-_sending = threading.Lock()
-
-
-def tell_parent(message: Any) -> None:
-    if _parent is not None:
-        with _sending:
-            _parent.send(message)
-
-
-def hear_parent() -> Any:
-    return _parent.recv() if _parent is not None else None
-
-
-def as_pipeline_error(error: BaseException) -> PipelineError:
-    """Print the traceback, which goes to the run's log, and keep what is safe to pickle and short to read."""
-    traceback.print_exception(error)
-    if isinstance(error, PipelineError):
-        # A subclass from elsewhere may not be importable in the parent.
-        return next(kind for kind in type(error).__mro__ if kind.__module__ == PipelineError.__module__)(str(error))  # type: ignore[no-any-return]
-    return RunError(f"{type(error).__name__}: {brief(error)}")
-
-
-class _Forward(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tell_parent(Note(record.levelno, record.getMessage()))
-
-
-def serve(descriptor: int) -> None:
-    """The child's entry point."""
-    global _parent
-    _parent = Connection(descriptor)
-    os.set_inheritable(descriptor, False)
-    os.register_at_fork(after_in_child=_drop_parent)
-    faulthandler.enable()
-    gc.set_threshold(START_UP_GC_THRESHOLD)
-    _die_with_parent()
-    ours = logging.getLogger("pipeline")
-    ours.setLevel(logging.INFO)
-    ours.addHandler(_Forward())
-    ours.propagate = False
-    try:
-        function, args = _parent.recv()
-        function = pkgutil.resolve_name(function) if isinstance(function, str) else function
-        tell_parent(Outcome(value=function(*args)))
-    except BaseException as error:
-        tell_parent(Outcome(error=as_pipeline_error(error)))
-    # The parent is waiting for the exit, most of which would be one last collection.
-    gc.freeze()
-
-
-def end_start_up() -> None:
-    """Collect as usual from here on, but never again over the objects that imports left behind."""
-    gc.freeze()
-    gc.set_threshold(*_USUAL_GC_THRESHOLDS)
-
-
-def _drop_parent() -> None:
-    """A forked copy that held the pipe open would hide this process's death."""
-    global _parent
-    if _parent is not None:
-        _parent.close()
-        _parent = None
-
-
-def _die_with_parent() -> None:
-    """Standard input is a pipe that the parent never writes to. It closes however the parent ends."""
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.kill(0 if os.getpgrp() == os.getpid() else os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
+def in_fresh_process(function: Callable[..., T], *args: Any, threads: int, preload: Sequence[str] = ()) -> T:
+    return FreshCall(function, *args, threads=threads, preload=preload).result()

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pipeline.errors import RequestError
 from pipeline.files import read_json, user_path, write_json
@@ -17,6 +17,8 @@ RECORD_FORMAT = 1
 RECORD_NAME = "result.json"
 LOG_NAME = "run.log"
 PREDICTIONS_NAME = "predictions.parquet"
+SAMPLES_NAME = "samples.json"
+ANSWERS_NAME = "answers.json"
 
 
 class Section(dict[str, Any]):
@@ -39,12 +41,18 @@ def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
+def timestamped(name: str) -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 @dataclass
 class RunRecord:
+    FILE: ClassVar[str] = RECORD_NAME
+
     format: int = RECORD_FORMAT
     #: finished, failed, killed or skipped; running while the command is alive.
     status: str = "running"
@@ -62,6 +70,10 @@ class RunRecord:
     build: Section = field(default_factory=Section)
     stages: Section = field(default_factory=Section)
     metrics: Section = field(default_factory=Section)
+    #: The main figures of each timed process, which every interval is made from.
+    processes: list[Section] = field(default_factory=list)
+    #: The run that this one repeats, and how the two agree.
+    reproduces: Section = field(default_factory=Section)
     profile: Section = field(default_factory=Section)
     warnings: list[str] = field(default_factory=list)
     tracking: Section = field(default_factory=Section)
@@ -75,7 +87,7 @@ class RunRecord:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """From a run's folder, or its `result.json`."""
         file = user_path(path)
-        file = file / RECORD_NAME if file.is_dir() else file
+        file = file / cls.FILE if file.is_dir() else file
         stored = read_json(file)
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int) or "status" not in stored:
             raise RequestError(f"{file} is not a run's record. Give a folder that `pipeline` wrote.")
@@ -93,12 +105,28 @@ class RunRecord:
         return dict(json.loads(text, parse_constant=str))
 
     def save(self) -> None:
-        write_json(self.folder / RECORD_NAME, self.to_dict())
+        write_json(self.folder / self.FILE, self.to_dict())
+
+    def digests(self) -> dict[str, str | None]:
+        return {"model": self.model.get("sha256"), "data": self.data.get("sha256")}
 
     def end(self, status: str, stage: str = "", message: str = "") -> None:
         self.status, self.ended = status, now()
         if status != "finished":
             self.error = Section(stage=stage, message=message)
+
+
+@dataclass
+class SweepRecord(RunRecord):
+    """`sweep.json`: the parent of a sweep's runs."""
+
+    FILE: ClassVar[str] = "sweep.json"
+
+    #: sweep, tune or compare.
+    kind: str = "sweep"
+    #: Ids of runs from before a resume that the sweep no longer counts.
+    superseded: list[str] = field(default_factory=list)
+    conclusion: list[str] = field(default_factory=list)
 
 
 def is_figure(value: Any) -> bool:
@@ -108,9 +136,9 @@ def is_figure(value: Any) -> bool:
         return False
 
 
-def find_records(root: Path) -> list[Path]:
+def find_records(root: Path, name: str = RECORD_NAME) -> list[Path]:
     """Run folders at `root`, in it, or in a sweep's folder in it."""
-    found = (file for depth in ("", "*/", "*/*/") for file in root.glob(f"{depth}{RECORD_NAME}"))
+    found = (file for depth in ("", "*/", "*/*/") for file in root.glob(f"{depth}{name}"))
     return sorted(file.parent for file in found)
 
 

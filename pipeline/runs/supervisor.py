@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,23 @@ from pipeline.config.schema import BufferConfig
 from pipeline.config.secrets import Secrets
 from pipeline.config.targets import stage_order
 from pipeline.errors import PipelineError, RunError, UnsupportedError
+from pipeline.runs.child import Note, Outcome, ServerWanted
 from pipeline.runs.environment import describe_environment
+from pipeline.runs.helpers import Helpers
 from pipeline.runs.log import Capture, RunLog
-from pipeline.runs.messages import Findings, Progress, QuietWanted, StageStarted
-from pipeline.runs.process import Child, Note, Outcome
-from pipeline.runs.record import LOG_NAME, RunRecord, sections
+from pipeline.runs.messages import Findings, Progress, QuietWanted, RepeatWanted, SliceWanted, StageStarted
+from pipeline.runs.process import Child
+from pipeline.runs.record import LOG_NAME, RunRecord, Section, new_id, sections, timestamped
 from pipeline.tracking.store import Destination
-from pipeline.tracking.tracker import Tracker, TrackingError
+from pipeline.tracking.tracker import TrackingError
 
 log = logging.getLogger(__name__)
 
 WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics", "profile")
+NOT_UPLOADED = "Not in MLflow yet."
+
+#: Yields the questions of a paced run, and takes their answers.
+Steps = Generator[RepeatWanted | SliceWanted, bool | None, None]
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,17 @@ class RunRequest:
     #: The run's folder is made inside this one.
     parent_folder: Path
     overrides: Sequence[str] = ()
-    import_paths: Sequence[str] = ()
     sweep_id: str | None = None
     number: int | None = None
+    paced: bool = False
+    reproduces: dict[str, Any] = field(default_factory=dict)
+    #: May add to the record of a run that finished, before it is saved and uploaded.
+    on_finished: Callable[[RunRecord], None] | None = None
+    id: str = field(default_factory=new_id)
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.parent_folder / (timestamped(self.id) if self.number is None else f"{self.number:03}_{self.id}")
 
 
 def folder_lock(folder: Path) -> FileLock:
@@ -44,34 +58,47 @@ def folder_lock(folder: Path) -> FileLock:
     return FileLock(folder / ".lock")
 
 
-def timestamped(name: str) -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+def for_worker(config: dict[str, Any]) -> Section:
+    """Standard input is the parent's alone, so a worker gets the path of its copy."""
+    ready: Section = sections(config)
+    if ready.model._target_ == BufferConfig._target_ and ready.model.path is None:
+        from pipeline.sources.local import store_standard_input
+
+        ready.model["path"] = str(store_standard_input())
+    return ready
 
 
 class Supervisor:
-    def __init__(self, request: RunRequest, tracker: Tracker) -> None:
-        self._request, self._tracker = request, tracker
+    def __init__(self, request: RunRequest, helpers: Helpers) -> None:
+        self._request, self._helpers, self._tracker = request, helpers, helpers.tracker
         self._secrets = Secrets.found_in(request.config)
         self._destination = Destination.from_config(request.config)
         self._order = stage_order(request.config["stages"])
         self._stage, self._stage_began = next(iter(self._order), "load"), time.perf_counter()
-        self.record = record = RunRecord(
+        self.record = RunRecord(
+            id=request.id,
             sweep_id=request.sweep_id,
             overrides=list(request.overrides),
+            reproduces=sections(request.reproduces),
             config=sections(self._secrets.mask_config(request.config)),
+            folder=request.folder,
         )
-        name = timestamped(record.id) if request.number is None else f"{request.number:03}_{record.id}"
-        record.folder = request.parent_folder / name
-        self._log = RunLog(record.folder / LOG_NAME, self._secrets)
+        self._log = RunLog(request.folder / LOG_NAME, self._secrets)
 
     def run(self) -> RunRecord:
         """Return a finished record, or raise the run's error with the record on it."""
+        next(self.steps(), None)
+        return self.record
+
+    def steps(self) -> Steps:
         record = self.record
         record.folder.mkdir(parents=True)
         with folder_lock(record.folder):
             try:
                 self._begin()
-                self._supervise()
+                yield from self._supervise()
+                if self._request.on_finished:
+                    self._request.on_finished(record)
                 record.end("finished")
             except PipelineError as error:
                 skipped = isinstance(error, UnsupportedError) and record.sweep_id
@@ -82,48 +109,45 @@ class Supervisor:
             except KeyboardInterrupt as interrupt:
                 record.end("killed", self._stage, f"Interrupted by {str(interrupt) or 'Ctrl-C'}.")
                 raise
+            except GeneratorExit:
+                record.end("killed", self._stage, "The runs that it took turns with were stopped.")
+                raise
             except Exception as error:
                 record.end("failed", self._stage, self._secrets.mask_text(f"{type(error).__name__}: {error}"))
                 raise
             finally:
                 self._finish()
-        return record
 
     def _begin(self) -> None:
         record = self.record
         record.environment = sections(describe_environment())
         if self._destination:
             record.tracking.update(uri=self._secrets.mask_text(self._destination.uri))
-        config_text = yaml.safe_dump(record.to_dict()["config"], sort_keys=False, allow_unicode=True)
-        (record.folder / "config.yaml").write_text(config_text, encoding="utf-8")
         record.save()
+        self._save_config()
         if self._destination:
             self._tracker.open(record, self._destination)
         else:
             self._tracker.stop()
 
-    def _supervise(self) -> None:
-        config, capture = sections(self._request.config), Capture()
-        if config.model._target_ == BufferConfig._target_ and config.model.path is None:
-            from pipeline.sources.local import store_standard_input
+    def _save_config(self) -> None:
+        text = yaml.safe_dump(self.record.to_dict()["config"], sort_keys=False, allow_unicode=True)
+        (self.record.folder / "config.yaml").write_text(text, encoding="utf-8")
 
-            config.model["path"] = str(store_standard_input())
-        worker = Child(
-            "pipeline.runs.worker:run_stages",
-            config,
-            self._order,
-            self.record,
-            output=capture.file,
-            import_paths=self._request.import_paths,
-        )
+    def _supervise(self) -> Steps:
+        request, config, capture = self._request, for_worker(self._request.config), Capture()
+        call = ("pipeline.runs.worker:run_stages", config, self._order, self.record, request.paced)
         with capture.file:
             try:
-                with worker:
-                    self._listen(worker, capture, config.timeout_s)
+                with self._helpers.worker(*call, output=capture.file, one_of_many=bool(request.sweep_id)) as worker:
+                    yield from self._listen(worker, capture, config.timeout_s)
             finally:
                 self._log.write(capture.take(everything=True))
+        if request.paced:
+            self.record.config.job["repeats"] = len(self.record.processes)
+            self._save_config()
 
-    def _listen(self, worker: Child, capture: Capture, timeout_s: float | None) -> None:
+    def _listen(self, worker: Child, capture: Capture, timeout_s: float | None) -> Steps:
         deadline = time.monotonic() + (timeout_s or 0)
         while True:
             try:
@@ -131,6 +155,7 @@ class Supervisor:
             except TimeoutError:
                 raise RunError(f"Timed out: the run passed timeout_s={timeout_s:g}. Raise it, or do less.") from None
             self._log.write(capture.take())
+            heard = time.monotonic()
             match message:
                 case StageStarted(name):
                     self._stage, self._stage_began = name, time.perf_counter()
@@ -142,12 +167,18 @@ class Supervisor:
                 case Findings(found):
                     for section in WORKER_SECTIONS:
                         getattr(self.record, section).update(sections(self._secrets.mask_config(found[section])))
+                    self.record.processes = sections(found["processes"])
                     self.record.save()
+                case ServerWanted(recipe):
+                    worker.send_descriptor(self._helpers.server(recipe))
                 case QuietWanted():
-                    asked = time.monotonic()
                     self._tracker.settle()
-                    deadline += time.monotonic() - asked
+                    deadline += time.monotonic() - heard
                     worker.send(None)
+                case RepeatWanted() | SliceWanted():
+                    answer = yield message
+                    deadline += time.monotonic() - heard
+                    worker.send(answer)
                 case Outcome(error=error):
                     if error:
                         raise error
@@ -172,8 +203,7 @@ class Supervisor:
                 record.run_id = self._tracker.upload(record, self._destination)
             except TrackingError as error:
                 self._note(
-                    logging.WARNING,
-                    f"Not in MLflow yet. {error} The run is safe on disk: upload it with `pipeline sync`.",
+                    logging.WARNING, f"{NOT_UPLOADED} {error} The run is safe on disk: upload it with `pipeline sync`."
                 )
             self._log.write(self._tracker.take_output())
             record.save()

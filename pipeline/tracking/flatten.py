@@ -2,19 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from pipeline.runs.record import RunRecord, is_figure
+from pipeline.config.settings import leaves
+from pipeline.runs.record import RunRecord, SweepRecord, is_figure
 
 ID_TAG = "id"
+# Under a name of its own, so that a search for run folders does not find each run twice.
+RECORD_ARTIFACT = "record.json"
+PARENT_TAG = "mlflow.parentRunId"
 # MLflow's limits. The artifacts hold every key and value whole.
 LONGEST_KEY = 240
 LONGEST_VALUE = 5000
 
 
 def params_of(record: RunRecord) -> dict[str, str]:
-    return {key: _text(value) for key, value in _flat(record.config).items()}
+    # A param can never change, and a sweep may be resumed with other settings.
+    config = {} if isinstance(record, SweepRecord) else record.config
+    return {key: _text(value) for key, value in _flat(config).items()}
 
 
 def tags_of(record: RunRecord) -> dict[str, str]:
@@ -26,9 +32,12 @@ def tags_of(record: RunRecord) -> dict[str, str]:
         "warnings": "\n".join(record.warnings) or None,
         **{
             name: getattr(record, name)
-            for name in ("error", "device", "engine", "model", "task", "data", "build", "environment")
+            for name in ("error", "device", "engine", "model", "task", "data", "build", "environment", "reproduces")
         },
     }
+    if isinstance(record, SweepRecord):
+        ours |= {"kind": record.kind, "overrides": " ".join(record.overrides)}
+        ours |= {"mlflow.note.content": "\n\n".join(record.conclusion) or None}
     tags = _flat(record.config.tracking.tags) | _flat(ours)
     return {key: _text(value) for key, value in tags.items() if value not in (None, {})}
 
@@ -43,13 +52,15 @@ def metrics_of(record: RunRecord) -> dict[str, float]:
 
 
 def run_name(record: RunRecord) -> str:
+    if isinstance(record, SweepRecord):
+        return record.config.tracking.run_name or f"{record.kind} {record.id}"
     parts = (record.model.get("name"), record.engine.get("name"), record.device.get("resolved"))
     return record.config.tracking.run_name or " ".join(filter(None, parts)) or record.id
 
 
 def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for path, value in _leaves(tree, ""):
+    for path, value in leaves(tree):
         key = base = re.sub(r"[^\w. -]|^\.+", "_", path)[:LONGEST_KEY] or "_"
         twins = 1
         while key in flat:
@@ -57,14 +68,6 @@ def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
             key = f"{base}_{twins}"
         flat[key] = value
     return flat
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _text(value: Any) -> str:

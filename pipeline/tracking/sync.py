@@ -9,10 +9,13 @@ from filelock import Timeout
 
 from pipeline.config.secrets import MASK, Secrets
 from pipeline.errors import PipelineError, RequestError
-from pipeline.runs.record import RunRecord, find_records
-from pipeline.runs.supervisor import folder_lock
+from pipeline.runs.record import RunRecord, SweepRecord, find_records
+from pipeline.runs.supervisor import NOT_UPLOADED, folder_lock
 from pipeline.tracking.store import Destination, resolve_uri, sqlite_path
 from pipeline.tracking.tracker import Tracker, TrackingError
+
+# Parents first, so that their children find them.
+KINDS: tuple[type[RunRecord], ...] = (SweepRecord, RunRecord)
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,20 @@ def sync(root: Path, uri: str | None = None, experiment: str | None = None, time
     """`uri` and `experiment` redirect the runs; without them each goes where it was meant to."""
     down: dict[Destination, str] = {}
     with Tracker() as tracker:
-        for folder in find_records(root):
+        for kind, folder in ((each, found) for each in KINDS for found in find_records(root, each.FILE)):
             destination = None
             try:
-                if not _is_pending(RunRecord.load(folder)):
+                if not is_pending(kind.load(folder)):
                     continue
                 with folder_lock(folder).acquire(blocking=False):
                     # Another sync may have got here first.
-                    if not _is_pending(record := RunRecord.load(folder)):
+                    if not is_pending(record := kind.load(folder)):
                         continue
-                    _close_if_abandoned(record)
+                    close_if_abandoned(record)
                     destination = _destination(record, root, uri, experiment, timeout_s)
                     if destination in down:
                         raise TrackingError(down[destination])
-                    record.warnings = [text for text in record.warnings if not text.startswith("Not in MLflow")]
-                    record.tracking.update(uri=Secrets.found_in({}).mask_text(destination.uri))
-                    record.run_id = tracker.upload(record, destination)
-                    record.save()
+                    upload_late(record, destination, tracker)
                 yield Synced(folder, run_id=record.run_id)
             except Timeout:
                 continue
@@ -53,13 +53,20 @@ def sync(root: Path, uri: str | None = None, experiment: str | None = None, time
                 yield Synced(folder, problem=problem)
 
 
-def _is_pending(record: RunRecord) -> bool:
+def upload_late(record: RunRecord, destination: Destination, tracker: Tracker) -> None:
+    record.warnings = [text for text in record.warnings if not text.startswith(NOT_UPLOADED)]
+    record.tracking.update(uri=Secrets.found_in({}).mask_text(destination.uri))
+    record.run_id = tracker.upload(record, destination)
+    record.save()
+
+
+def is_pending(record: RunRecord) -> bool:
     return record.run_id is None and bool(record.config.tracking.enabled)
 
 
-def _close_if_abandoned(record: RunRecord) -> None:
+def close_if_abandoned(record: RunRecord) -> None:
     if record.status == "running":
-        stage = next((name for name in record.config.stages if name not in record.stages), "execute")
+        stage = next((name for name in record.config.get("stages", ()) if name not in record.stages), "execute")
         record.end("killed", stage, "The command ended before it could close the run.")
         record.save()
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from pipeline.errors import PipelineError, RunError
+from pipeline.runs.child import Outcome, hear_parent
 from pipeline.runs.log import Capture
-from pipeline.runs.process import Child, Outcome, hear_parent
+from pipeline.runs.process import Child
 from pipeline.runs.record import RunRecord
 from pipeline.tracking.store import Destination, sqlite_path
 

@@ -10,15 +10,13 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from pipeline.errors import RequestError, brief
-from pipeline.runs.process import as_pipeline_error, tell_parent
-from pipeline.runs.record import PREDICTIONS_NAME, RECORD_NAME, RunRecord, Section
-from pipeline.tracking.flatten import ID_TAG, metrics_of, params_of, run_name, tags_of
+from pipeline.runs.child import as_pipeline_error, tell_parent
+from pipeline.runs.record import ANSWERS_NAME, PREDICTIONS_NAME, RunRecord, Section, SweepRecord
+from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT, metrics_of, params_of, run_name, tags_of
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
 STATUSES = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
-# Predictions hold the user's data, which is not ours to send to a shared server.
-KEPT_BACK = (RECORD_NAME, PREDICTIONS_NAME)
 LARGEST_ARTIFACT_BYTES = 64 << 20
 SLOWEST_UPLOAD_BYTES_PER_S = 1e6
 
@@ -62,7 +60,11 @@ class Upload:
         """A running record opens its MLflow run; an ended one fills and closes it."""
         run_id = self._find_or_create(record)
         if record.ended is None:
+            if isinstance(record, SweepRecord):
+                self.client().update_run(run_id, "RUNNING")
             return run_id
+        if isinstance(record, SweepRecord):
+            self._adopt(record, run_id)
         # With a fixed timestamp, MLflow stores a metric once however often it is sent.
         ended = _milliseconds(record.ended)
         self.client().log_batch(
@@ -80,19 +82,34 @@ class Upload:
         return run_id
 
     def _copy_files(self, run_id: str, record: RunRecord) -> None:
-        # Under another name, so that a search for run folders does not find each run twice.
-        self.client().log_dict(run_id, {**record.to_dict(), "run_id": run_id}, "record.json")
+        self.client().log_dict(run_id, {**record.to_dict(), "run_id": run_id}, RECORD_ARTIFACT)
         for file in sorted(record.folder.iterdir()):
-            is_ours = file.is_file() and file.name not in KEPT_BACK and not file.name.startswith(".")
-            if is_ours and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
+            if _is_shared(file, record) and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
                 self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file))
 
     def _find_or_create(self, record: RunRecord) -> str:
         experiment = self._experiment_id()
-        if found := self.client().search_runs([experiment], f"tags.{ID_TAG} = '{record.id}'"):
-            return str(found[0].info.run_id)
+        if found := self._find(experiment, record.id):
+            return found
+        tags = {ID_TAG: record.id} | ({"sweep_id": record.sweep_id} if record.sweep_id else {})
+        if record.sweep_id and (parent := self._find(experiment, record.sweep_id)):
+            tags[PARENT_TAG] = parent
         started = _milliseconds(record.started)
-        return str(self.client().create_run(experiment, started, {ID_TAG: record.id}, run_name(record)).info.run_id)
+        return str(self.client().create_run(experiment, started, tags, run_name(record)).info.run_id)
+
+    def _find(self, experiment: str, our_id: str) -> str | None:
+        found = self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'")
+        return str(found[0].info.run_id) if found else None
+
+    def _adopt(self, sweep: SweepRecord, run_id: str) -> None:
+        """Children that reached the store before their parent did."""
+        experiment, page = self._experiment_id(), None
+        while page is None or page.token:
+            token = page.token if page is not None else None
+            page = self.client().search_runs([experiment], f"tags.sweep_id = '{sweep.id}'", page_token=token)
+            for run in page:
+                if PARENT_TAG not in run.data.tags:
+                    self.client().set_tag(run.info.run_id, PARENT_TAG, run_id)
 
     def _experiment_id(self) -> str:
         name, root = self._destination.experiment, artifact_root(self._destination.uri)
@@ -110,6 +127,12 @@ class Upload:
                 f"restore -x {experiment.experiment_id}`, or set another tracking.experiment"
             )
         return str(experiment.experiment_id)
+
+
+def _is_shared(file: Path, record: RunRecord) -> bool:
+    """What is made from the user's data is not ours to send to a shared server."""
+    is_private = file.stem == Path(PREDICTIONS_NAME).stem or (file.name == ANSWERS_NAME and "path" in record.data)
+    return file.is_file() and file.name != record.FILE and not file.name.startswith(".") and not is_private
 
 
 def _dataset(data: Section) -> DatasetInput:

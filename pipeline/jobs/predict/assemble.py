@@ -1,12 +1,16 @@
 """Join the saved results to the input, in its order, as the output file."""
 
 import logging
+import math
 from collections.abc import Iterator
+from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import plain_name
+from pipeline.jobs.answers import SAMPLED_ROWS, SAMPLED_VALUES, Answers, flattened
 from pipeline.jobs.predict.journal import CLASS, ERROR, TRUNCATED, Journal
 from pipeline.jobs.predict.quality import Score
 
@@ -25,15 +29,20 @@ class Assembly:
         self.failures: list[dict[str, object]] = []
         self._failed = self._truncated = 0
         self._score = Score(classes)
+        self._made = made
+        #: Of rows spread evenly over the output.
+        self.answers: Answers = {}
 
     def tables(self) -> Iterator[pa.Table]:
         self.failures, self._failed, self._truncated, self._score = [], 0, 0, Score(self._classes)
+        self.answers = {name: [] for name in self._made}
         label = self._data.label_column
         for rows in self._data.windows():
             start = 0
             labels = rows.values(label) if label else []
             for results in self._journal.in_order(rows.first, len(rows), self._schema):
                 self._count(results, rows.first + start)
+                self._sample(results, rows.first + start)
                 if label and CLASS in results.column_names:
                     self._score.add(labels[start : start + results.num_rows], results[CLASS].to_pylist())
                 table = rows.table.slice(start, results.num_rows)
@@ -58,6 +67,12 @@ class Assembly:
             self.failures += [{"row": row, "error": error} for row, error in errors if error]
             del self.failures[LISTED_FAILURES:]
 
+    def _sample(self, results: pa.Table, first: int) -> None:
+        step = math.ceil(self._data.rows / SAMPLED_ROWS)
+        for position in range(-first % step, results.num_rows, step):
+            for name in self._made:
+                self.answers[name].append(list(islice(_values(results[name][position]), SAMPLED_VALUES)))
+
     def _free_names(self, made: list[str]) -> dict[str, str]:
         """An input column keeps its name. Many tools ignore case, so a clash does too."""
         taken, names = {*map(plain_name, self._data.schema.names)}, {}
@@ -70,3 +85,13 @@ class Assembly:
             names[name] = free
             taken.add(plain_name(free))
         return names
+
+
+def _values(cell: pa.Scalar) -> Iterator[Any]:
+    """Lazily, since one cell may hold millions."""
+    if cell.is_valid and isinstance(cell, pa.ListScalar):
+        inner = cell.values[:SAMPLED_VALUES]
+        for part in map(_values, inner) if pa.types.is_nested(inner.type) else [flattened(inner.to_pylist())]:
+            yield from part
+    else:
+        yield from flattened(cell.as_py())

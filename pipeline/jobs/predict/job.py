@@ -1,5 +1,6 @@
 """The predict job: a user's data in, one row of results out for each row."""
 
+import hashlib
 import logging
 import tempfile
 from dataclasses import replace
@@ -12,6 +13,7 @@ from pipeline.config.schema import PredictConfig
 from pipeline.data.writers import writer_for
 from pipeline.errors import RequestError
 from pipeline.files import user_path, write_json
+from pipeline.jobs.answers import keep_answers
 from pipeline.jobs.base import Job
 from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.quality import read_labels
@@ -69,7 +71,9 @@ class Predict(PredictConfig, Job):
         plan, predicted, record = self._plan, self._call.result(), context.record
         record.metrics.update(predicted.metrics)
         record.engine.update(predicted.engine)
-        record.data.update(output=str(plan.output))
+        with plan.output.open("rb") as output:
+            record.data.update(output=str(plan.output), output_sha256=hashlib.file_digest(output, "sha256").hexdigest())
+        keep_answers(record, predicted.answers)
         if self.profile:
             add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
         if failed := predicted.metrics["rows_failed"]:

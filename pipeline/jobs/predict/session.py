@@ -20,14 +20,15 @@ from pipeline.data.writers import Output, npy_dtype, writer_for
 from pipeline.devices.device import DeviceType
 from pipeline.errors import RequestError, RunError
 from pipeline.files import replacing
+from pipeline.jobs.answers import Answers
 from pipeline.jobs.predict.assemble import Assembly
 from pipeline.jobs.predict.inference import Inference, Stopwatch
 from pipeline.jobs.predict.journal import ERROR, Journal
 from pipeline.jobs.predict.local import LocalExecutor
 from pipeline.jobs.usage import peak_rss_mb
 from pipeline.models.model import Arrays
+from pipeline.runs.child import end_start_up, tell_parent
 from pipeline.runs.messages import Progress, wait_for_quiet
-from pipeline.runs.process import end_start_up, tell_parent
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching
 
@@ -59,6 +60,7 @@ class Predicted:
     metrics: dict[str, float]
     engine: dict[str, Any]
     failures: list[dict[str, object]]
+    answers: Answers
 
 
 def refuse_to_replace(output: Path, overwrite: bool) -> None:
@@ -123,7 +125,7 @@ class _Attempt:
         if self._done > self._resumed:
             metrics["throughput_per_s"] = (self._done - self._resumed) / seconds
             engine["batch_size"] = plan.batching.fixed_rows or executor.largest_batch
-        return Predicted(metrics, engine, assembly.failures)
+        return Predicted(metrics, engine, assembly.failures, assembly.answers)
 
     def _threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""

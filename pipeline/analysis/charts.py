@@ -1,0 +1,218 @@
+"""The report's charts, as Plotly's plain JSON."""
+
+import html
+import itertools
+import textwrap
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pipeline.analysis.figures import LATENCY, THROUGHPUT
+from pipeline.analysis.labels import PHASE, describe
+from pipeline.analysis.ranking import Report, Row
+from pipeline.errors import RequestError
+from pipeline.files import read_json
+from pipeline.runs.record import SAMPLES_NAME
+
+Chart = dict[str, Any]
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b6b6b", "#b8a900")
+SYMBOLS = ("circle", "diamond", "square", "triangle-up", "x")
+#: Charts with a line or a bar for each run show this many of the best.
+MOST_LINES = 24
+SAMPLES_PER_RUN = 500
+LONGEST_NAME = 48
+
+
+def charts_of(report: Report) -> list[Chart]:
+    if not (rows := report.rows):
+        return []
+    styles = _Styles(rows)
+    best = sorted(sorted(rows, key=lambda row: row.rank)[:MOST_LINES], key=rows.index)
+    cut = f" The best {MOST_LINES} runs." if len(rows) > MOST_LINES else ""
+    return [
+        _front(rows, styles),
+        _quality(rows, styles),
+        _scaling(rows, styles),
+        _distributions(best, styles, cut),
+        _stages(best, cut),
+    ]
+
+
+class _Styles:
+    """A series is the runs that differ only in batch size, or failing that, share an engine and precision."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._keys: Collection[str] = [key for key in rows[0].labels if key not in ("batch_size", PHASE)]
+        if len({self.series(row) for row in rows}) > 2 * len(COLOURS):
+            self._keys = ("engine", "precision")
+        self._numbers = {name: n for n, name in enumerate(dict.fromkeys(map(self.series, rows)))}
+
+    def series(self, row: Row) -> str:
+        return _short({key: value for key, value in row.labels.items() if key in self._keys}) or "runs"
+
+    def marker(self, row: Row) -> dict[str, Any]:
+        turn, colour = divmod(self._numbers[self.series(row)], len(COLOURS))
+        return {"color": COLOURS[colour], "symbol": SYMBOLS[turn % len(SYMBOLS)], "size": 10}
+
+    def points(self, points: Sequence[tuple[Row, float, float]]) -> list[Chart]:
+        by_series = defaultdict(list)
+        for point in points:
+            by_series[self.series(point[0])].append(point)
+        return [self.trace(members, "markers") for members in by_series.values()]
+
+    def trace(self, points: Sequence[tuple[Row, float, float]], mode: str) -> Chart:
+        rows, x, y = zip(*points, strict=True)
+        style = {"name": _text(self.series(rows[0])), "marker": self.marker(rows[0]), "mode": mode}
+        hover = {"hovertext": [_hover(row.name) for row in rows], "hoverinfo": "text+x+y"}
+        return {"type": "scatter", "x": x, "y": y, **style, **hover}
+
+
+def _front(rows: Sequence[Row], styles: _Styles) -> Chart:
+    points = [(row, row.run.metrics[LATENCY], row.run.metrics[THROUGHPUT]) for row in _having(rows, LATENCY)]
+    data = styles.points(points)
+    fronts = defaultdict(list)
+    for row, x, y in points:
+        if row.on_front:
+            fronts[row.front].append((x, y))
+    for number, front in enumerate(fronts.values()):
+        x, y = zip(*sorted(front), strict=True)
+        line = {"line": {"color": "#1d2733", "dash": "dot", "width": 1, "shape": "hv"}, "hoverinfo": "skip"}
+        rings = {"marker": {"symbol": "circle-open", "size": 18, "color": "#1d2733"}, "mode": "lines+markers"}
+        data.append({"x": x, "y": y, "name": "Pareto front", "showlegend": number == 0, **line, **rings})
+    note = (
+        "Up and to the left is better. No run beats a ringed one on both." if data else "Only benchmarks have latency."
+    )
+    return _chart("Latency against throughput", note, data, _axis("p50 latency, ms", log=True), _rate_axis())
+
+
+def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
+    timed = _having(rows, THROUGHPUT)
+    parities = [row.run.build.get("parity", {}) for row in timed]
+    if labelled := _having(timed, "accuracy"):
+        timed, title, note = labelled, "accuracy", "Against the labels in the data."
+        values = [row.run.metrics.accuracy for row in timed]
+    else:
+        key = "agreement" if any("agreement" in parity for parity in parities) else "cosine"
+        pairs = [(row, parity) for row, parity in zip(timed, parities, strict=True) if key in parity or not parity]
+        timed, values = [row for row, _ in pairs], [parity.get(key, 1.0) for _, parity in pairs]
+        title = {"agreement": "top-1 agreement with the source", "cosine": "mean cosine with the source"}[key]
+        note = "As the gate measured it. A model that ran unconverted is its own source, at 1."
+    points = [(row, row.run.metrics[THROUGHPUT], round(v, 5)) for row, v in zip(timed, values, strict=True)]
+    vertical = _axis(title) | ({"range": [0.99, 1.001]} if min(values, default=0) > 0.9999 else {})
+    return _chart("Speed against quality", note, styles.points(points), _rate_axis(), vertical)
+
+
+def _scaling(rows: Sequence[Row], styles: _Styles) -> Chart:
+    lines = defaultdict(list)
+    for row in _having(rows, THROUGHPUT):
+        if size := row.run.engine.get("batch_size"):
+            others = describe({key: value for key, value in row.labels.items() if key != "batch_size"})
+            lines[others].append((row, size, row.run.metrics[THROUGHPUT]))
+    drawn = [sorted(line, key=lambda point: point[1]) for line in lines.values() if len({p[1] for p in line}) > 1]
+    data = [styles.trace(line, "lines+markers") for line in drawn[:MOST_LINES]]
+    sizes = sorted({size for trace in data for size in trace["x"]})
+    note = "Each line holds the other settings fixed." if data else "Sweep batch_size to see this."
+    horizontal = _axis("batch size", log=True) | ({"tickvals": sizes} if len(sizes) <= 12 else {})
+    return _chart("Scaling with batch size", note, data, horizontal, _rate_axis())
+
+
+def _distributions(rows: Sequence[Row], styles: _Styles, cut: str) -> Chart:
+    sampled = [(row, samples) for row in rows if (samples := _latencies_ms(row))]
+    data = [
+        {
+            "type": "box",
+            "x": samples,
+            "y0": position,
+            "orientation": "h",
+            "name": _text(_short(row.labels)),
+            "marker": {"color": styles.marker(row)["color"], "size": 3},
+            "line": {"width": 1.2},
+            "hoverinfo": "x",
+            "showlegend": False,
+        }
+        for position, (row, samples) in enumerate(sampled)
+    ]
+    note = f"Single calls, over all processes.{cut}" if data else "Only benchmarks have latency samples."
+    names = _names_axis([row for row, _ in sampled])
+    return _chart("Latency distributions", note, data, _axis("ms a call", log=True), names, len(data))
+
+
+def _stages(rows: Sequence[Row], cut: str) -> Chart:
+    stages = dict.fromkeys(name for row in rows for name in row.run.stages)
+    data = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": _text(name),
+            "x": [row.run.stages.get(name, {}).get("seconds") for row in rows],
+            "y": list(range(len(rows))),
+            "marker": {"color": colour},
+            "hoverinfo": "x+name",
+        }
+        for name, colour in zip(stages, itertools.cycle(("#9aa7b5", "#e69f00", "#0072b2", "#009e73", "#cc79a7")))
+    ]
+    note = f"A build is slow once, and cached after that.{cut}"
+    return _chart("Stage times", note, data, _axis("seconds"), _names_axis(rows), len(rows))
+
+
+def _latencies_ms(row: Row) -> list[float]:
+    """Evenly spaced in rank, which keeps the shape and both extremes."""
+    try:
+        processes = read_json(row.run.folder / SAMPLES_NAME)["processes"]
+    except RequestError:
+        return []
+    ordered = sorted(ns for process in processes for ns in process["latencies_ns"])
+    return [ns / 1e6 for ns in (*ordered[: -1 : len(ordered) // SAMPLES_PER_RUN + 1], *ordered[-1:])]
+
+
+def _having(rows: Sequence[Row], metric: str) -> list[Row]:
+    return [row for row in rows if metric in row.run.metrics]
+
+
+def _chart(title: str, note: str, data: list[Chart], x: Chart, y: Chart, lines: int = 0) -> Chart:
+    layout = {
+        "xaxis": x,
+        "yaxis": y,
+        "height": max(380, 110 + 24 * lines),
+        "margin": {"l": 60, "r": 10, "t": 26, "b": 46},
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1d2733"},
+        "barmode": "stack",
+        "hovermode": "closest",
+        "legend": {"traceorder": "normal"},
+    }
+    return {"title": title, "note": note, "data": data, "layout": layout}
+
+
+def _axis(title: str, log: bool = False) -> Chart:
+    scale = {"type": "log", "minorloglabels": "complete"} if log else {}
+    return {"title": {"text": title}, "gridcolor": "#e3e8ee", "zeroline": False, "automargin": True, **scale}
+
+
+def _rate_axis() -> Chart:
+    return _axis("rows a second") | {"rangemode": "tozero"}
+
+
+def _names_axis(rows: Sequence[Row]) -> Chart:
+    names = [_text(_short(row.labels) or row.run.id) for row in rows]
+    ticks = {"tickvals": list(range(len(rows))), "ticktext": names, "range": [len(rows) - 0.4, -0.6]}
+    return {**ticks, "automargin": True, "showgrid": False, "zeroline": False, "ticklabelstandoff": 6}
+
+
+def _short(labels: dict[str, str]) -> str:
+    obvious = ("model", "engine", "device", "precision", PHASE)
+    parts = (
+        value if key in obvious else f"{key.removesuffix('_size')} {value}" for key, value in labels.items() if value
+    )
+    return ", ".join(parts)
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags and entities in its labels."""
+    half = LONGEST_NAME // 2
+    return html.escape(text if len(text) <= LONGEST_NAME else f"{text[:half]}…{text[-half:]}", quote=False)
+
+
+def _hover(text: str) -> str:
+    return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, LONGEST_NAME))

@@ -1,0 +1,150 @@
+"""Is NEW slower than BASE? Cases are matched, and each gets a ratio and a verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pipeline.analysis.differences import Difference, differences
+from pipeline.analysis.figures import Ratio, process_costs, ratio_of, speed_metric
+from pipeline.analysis.labels import Labels, describe
+from pipeline.analysis.text import SETTINGS, one_line, shown
+from pipeline.config.settings import settings_of
+from pipeline.errors import RequestError
+from pipeline.runs.environment import hardware_of
+from pipeline.runs.record import RunRecord
+
+COMPARISON_FORMAT = 1
+DEFAULT_THRESHOLD = 0.05
+WORST_FIRST = ("slower", "inconclusive", "faster", "same")
+
+
+def verdict_on(ratio: Ratio, threshold: float) -> str:
+    """The whole interval must lie on one side of the threshold."""
+    if ratio.interval is None:
+        return "inconclusive"
+    (low, high), limit = ratio.interval, 1 + threshold
+    if low > limit:
+        return "slower"
+    if high < 1 / limit:
+        return "faster"
+    return "same" if 1 / limit <= low and high <= limit else "inconclusive"
+
+
+@dataclass
+class Case:
+    labels: Labels
+    #: Finished runs of one config each.
+    base: list[RunRecord]
+    new: list[RunRecord]
+    #: Set where the two sides ran in pairs.
+    paired: Ratio | None = None
+
+    @property
+    def metric(self) -> str:
+        return speed_metric([*self.base, *self.new])
+
+    @property
+    def costs(self) -> tuple[list[float], list[float]]:
+        base, new = (process_costs(side, self.metric) for side in (self.base, self.new))
+        if not (base and new):
+            raise RequestError(f"Run {(self.new if base else self.base)[0].id} has no timings. Name one that has.")
+        return base, new
+
+    @property
+    def ratio(self) -> Ratio:
+        """NEW's time over BASE's."""
+        return self.paired or ratio_of(*reversed(self.costs))
+
+
+@dataclass
+class Comparison:
+    cases: list[Case]
+    threshold: float = DEFAULT_THRESHOLD
+    missing: list[Labels] = field(default_factory=list)
+    added: list[Labels] = field(default_factory=list)
+    #: Cases that broke in NEW, with their errors.
+    failed: list[str] = field(default_factory=list)
+
+    def verdict(self, case: Case) -> str:
+        return verdict_on(case.ratio, self.threshold)
+
+    @property
+    def worst(self) -> Case:
+        return min(self.cases, key=lambda case: (WORST_FIRST.index(self.verdict(case)), -case.ratio.value))
+
+    @property
+    def differences(self) -> list[Difference]:
+        return differences([(case.base[-1], case.new[-1]) for case in self.cases])
+
+    @property
+    def conclusion(self) -> str:
+        worst, verdicts = self.worst, [self.verdict(case) for case in self.cases]
+        line = f"{self.verdict(worst)}: NEW takes {worst.ratio} the time of BASE"
+        if len(self.cases) > 1:
+            counts = ", ".join(f"{verdicts.count(name)} {name}" for name in WORST_FIRST if name in verdicts)
+            line += f" for {describe(worst.labels)}; in all, {counts}"
+        return f"{line}. The threshold is {self.threshold * 100:g}%."
+
+    def require_one_machine(self) -> None:
+        runs = (run for case in self.cases for run in (*case.base, *case.new))
+        if len(machines := dict.fromkeys(hardware_of(run.environment) for run in runs)) > 1:
+            raise RequestError(
+                f"These runs had different hardware ({'; '.join(machines)}), so their timings say little about "
+                "the change. Run both here with --live, or add --allow-different-hardware."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        def figures(case: Case) -> dict[str, Any]:
+            return {"ratio": case.ratio.value, "interval": case.ratio.interval, "verdict": self.verdict(case)}
+
+        cases = [
+            {"settings": case.labels, **figures(case), "metric": case.metric}
+            | {"base": [run.id for run in case.base], "new": [run.id for run in case.new]}
+            | {"processes": [len(side) for side in case.costs]}
+            for case in self.cases
+        ]
+        lists = {"missing": self.missing, "added": self.added, "failed": self.failed}
+        head = {"format": COMPARISON_FORMAT, **figures(self.worst), "threshold": self.threshold}
+        return {**head, "cases": cases, **lists, "differences": list(map(asdict, self.differences))}
+
+
+def match_cases(base: Sequence[RunRecord], new: Sequence[RunRecord], threshold: float) -> Comparison:
+    """A case is named by the settings that vary inside a side. What differs between the sides is the change."""
+    settings = [[settings_of(run.config) for run in side] for side in (base, new)]
+    keys = [
+        key
+        for key in dict.fromkeys(key for side in settings for each in side for key in each)
+        if any(len({shown(each.get(key)) for each in side}) > 1 for side in settings)
+    ]
+    # Against a side that spells a value out, `auto` counts as what it came to.
+    spelt_out = [key for key in keys if not all(any(each.get(key) == "auto" for each in side) for side in settings)]
+    before, after = (_by_case(side, keys, spelt_out) for side in (base, new))
+    comparison = Comparison([], threshold)
+    for values in before | after:
+        labels = dict(zip(keys, values, strict=True))
+        old, latest = _comparable(before[values]), _comparable(after[values])
+        if old and latest:
+            comparison.cases.append(Case(labels, old, latest))
+        elif broken := [run for run in after[values] if not latest and run.status != "skipped"]:
+            comparison.failed.append(f"{describe(labels) or broken[-1].id}: {one_line(broken[-1])}")
+        elif old or latest:
+            (comparison.missing if old else comparison.added).append(labels)
+    return comparison
+
+
+def _by_case(
+    runs: Sequence[RunRecord], keys: list[str], spelt_out: list[str]
+) -> dict[tuple[str, ...], list[RunRecord]]:
+    cases = defaultdict(list)
+    for run in runs:
+        asked = settings_of(run.config)
+        asked |= {key: SETTINGS[key](run) for key in spelt_out if key in SETTINGS and asked.get(key) == "auto"}
+        cases[tuple(shown(asked.get(key)) for key in keys)].append(run)
+    return cases
+
+
+def _comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    """Repeats of a case are pooled, as long as their model and data are those of the last."""
+    finished = [run for run in runs if run.status == "finished"]
+    return [run for run in finished if run.digests() == finished[-1].digests()]

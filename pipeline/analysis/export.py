@@ -1,0 +1,98 @@
+"""A report as files."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pipeline.analysis.labels import describe
+from pipeline.analysis.page import as_html
+from pipeline.analysis.ranking import Report, Row
+from pipeline.files import replacing
+from pipeline.spreadsheets import as_text_cell
+
+REPORT_FORMAT = 1
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=\s)")
+
+
+def write_report(report: Report, folder: Path) -> Path:
+    """Returns the page."""
+    for suffix, render in {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}.items():
+        with replacing(folder / f"report.{suffix}") as draft:
+            draft.write_text(render(report), encoding="utf-8", errors="replace", newline="")
+    return folder / "report.html"
+
+
+def as_json(report: Report) -> str:
+    runs = [_entry(row, describe(group.labels), group.objective) for group in report.groups for row in group.rows]
+    runs += [_entry(row) for row in report.unfinished]
+    content = {"format": REPORT_FORMAT, "conclusion": report.headlines, "shared": report.shared, "runs": runs}
+    return json.dumps(content) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    rows = []
+    for entry in json.loads(as_json(report))["runs"]:
+        low, high = entry.pop("speed_up_interval") or (None, None)
+        parts = {name: entry.pop(name) for name in ("settings", "metrics", "parity", "stage_seconds")}
+        rows.append(
+            {
+                **(report.shared if entry["status"] == "finished" else {}),
+                **parts["settings"],
+                **entry,
+                "speed_up_low": low,
+                "speed_up_high": high,
+                **parts["metrics"],
+                **{f"parity_{name}": value for name, value in parts["parity"].items()},
+                **{f"{name}_seconds": value for name, value in parts["stage_seconds"].items()},
+            }
+        )
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        map(as_text_cell, row) for row in (names, *([row.get(n) for n in names] for row in rows))
+    )
+    return text.getvalue()
+
+
+def as_markdown(report: Report) -> str:
+    blocks = ["# Report", *map(_plain, filter(None, [*report.headlines, describe(report.shared)]))]
+    for group in report.groups:
+        headers, cells, numeric = group.table()
+        rule = ["---:" if header in numeric else "---" for header in headers]
+        lines = [list(map(_plain, headers)), rule, *(list(map(_plain, row)) for row in cells)]
+        blocks += [f"## {_plain(group.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    problems = [f"{row.name}: {row.problem}" for row in report.unfinished]
+    for title, items in (("Not finished", problems), ("Warnings", report.warnings())):
+        if items:
+            blocks += [f"## {title}", "\n".join(f"- {_plain(item)}" for item in items)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _entry(row: Row, group: str | None = None, objective: str | None = None) -> dict[str, Any]:
+    run = row.run
+    return {
+        "id": run.id,
+        "status": run.status,
+        "settings": row.labels,
+        "group": group,
+        "objective": objective,
+        "rank": row.rank or None,
+        "verdict": row.verdict or None,
+        "baseline": row.is_baseline,
+        "pareto": row.on_front,
+        "speed_up": 1.0 if row.is_baseline else row.speed_up and row.speed_up.value,
+        "speed_up_interval": row.speed_up and row.speed_up.interval,
+        "metrics": run.metrics,
+        "parity": run.build.get("parity", {}),
+        "stage_seconds": {name: stage.seconds for name, stage in run.stages.items()},
+        "error": run.error and run.error.message,
+        "run_id": run.run_id,
+        "folder": str(run.folder),
+    }
+
+
+def _plain(text: str) -> str:
+    return MARKDOWN_SYNTAX.sub(lambda match: f"\\{match[0]}", " ".join(text.split()))

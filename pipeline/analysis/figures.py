@@ -1,0 +1,85 @@
+"""Ratios between runs, with the process as the unit of every interval."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.runs.record import RunRecord
+
+LATENCY = "latency_p50_ms"
+THROUGHPUT = "throughput_per_s"
+HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1")
+
+
+def higher_is_better(metric: str) -> bool:
+    return metric.endswith(HIGHER_IS_BETTER)
+
+
+def worst_value(metric: str) -> float:
+    return -math.inf if higher_is_better(metric) else math.inf
+
+
+def is_speed(metric: str) -> bool:
+    return metric.startswith("latency_") or metric == THROUGHPUT
+
+
+def speed_metric(runs: Sequence[RunRecord], wanted: str = LATENCY) -> str:
+    """`wanted`, if it is a speed that all of the runs have. A predict job has only its throughput."""
+    options = [wanted, LATENCY] if is_speed(wanted) else [LATENCY]
+    return next((metric for metric in options if all(metric in run.metrics for run in runs)), THROUGHPUT)
+
+
+def as_cost(value: float, metric: str) -> float:
+    """Lower is better: a rate becomes the time for one row."""
+    return 1 / value if higher_is_better(metric) else value
+
+
+def process_costs(runs: Sequence[RunRecord], metric: str) -> list[float]:
+    figures = (process for run in runs for process in run.processes or [run.metrics])
+    return [as_cost(process[metric], metric) for process in figures if process.get(metric)]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    #: None where a side had only one process.
+    interval: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x" + (f" ({self.interval[0]:.2f}-{self.interval[1]:.2f})" if self.interval else "")
+
+    def may_be_one(self) -> bool:
+        return self.interval is not None and self.interval[0] <= 1 <= self.interval[1]
+
+
+def ratio_of(top: Sequence[float], bottom: Sequence[float]) -> Ratio:
+    """Of geometric means, with Welch's 95% interval on the logs."""
+    sides = [[math.log(value) for value in side] for side in (top, bottom)]
+    difference = statistics.fmean(sides[0]) - statistics.fmean(sides[1])
+    if min(map(len, sides)) < 2:
+        return Ratio(math.exp(difference))
+    parts = [(_variance(side) / len(side), len(side) - 1) for side in sides]
+    variance = sum(part for part, _ in parts)
+    freedom = variance**2 / sum(part**2 / count for part, count in parts) if variance else 1
+    return _with_interval(difference, variance, freedom, 0.95)
+
+
+def paired_ratio(top: Sequence[float], bottom: Sequence[float], confidence: float = 0.95) -> Ratio:
+    """For processes that ran in pairs, so that what the machine did to both cancels."""
+    logs = [math.log(above / below) for above, below in zip(top, bottom, strict=False)]
+    if len(logs) < 2:
+        return Ratio(math.exp(logs[0]))
+    return _with_interval(statistics.fmean(logs), _variance(logs) / len(logs), len(logs) - 1, confidence)
+
+
+def _variance(values: Sequence[float]) -> float:
+    mean = statistics.fmean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
+
+
+def _with_interval(log_ratio: float, variance: float, freedom: float, confidence: float) -> Ratio:
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(freedom, (1 + confidence) / 2)) * math.sqrt(variance)
+    return Ratio(math.exp(log_ratio), (math.exp(log_ratio - margin), math.exp(log_ratio + margin)))

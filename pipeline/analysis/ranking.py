@@ -1,0 +1,211 @@
+"""From runs to a decision: like is ranked with like, and a tie is called a tie."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pipeline.analysis.figures import (
+    LATENCY,
+    THROUGHPUT,
+    Ratio,
+    higher_is_better,
+    is_speed,
+    process_costs,
+    ratio_of,
+    speed_metric,
+)
+from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfinished
+from pipeline.analysis.text import FIGURES, Column, figure, metric, one_line
+from pipeline.runs.record import RunRecord
+
+TABLE_FIGURES = ("p50 ms", "p99 ms", "rows/s", "peak MB", "accuracy", "parity")
+NAMED_TIES = 3
+
+
+@dataclass
+class Row:
+    run: RunRecord
+    labels: Labels
+    rank: int = 0
+    #: winner, tie, leads (with too few processes to tell), or nothing.
+    verdict: str = ""
+    speed_up: Ratio | None = None
+    is_baseline: bool = False
+    #: No other run has both a lower latency and a higher throughput.
+    on_front: bool = False
+    #: Runs of other models, inputs or hardware have fronts of their own.
+    front: str = ""
+
+    @property
+    def name(self) -> str:
+        return describe(self.labels) or self.run.id
+
+    @property
+    def problem(self) -> str:
+        return one_line(self.run) if self.run.error else self.run.status
+
+
+@dataclass
+class Group:
+    """Runs that did the same work on the same hardware, best first."""
+
+    labels: Labels
+    objective: str
+    rows: list[Row]
+
+    def table(self) -> tuple[list[str], list[list[str]], list[str]]:
+        """Headers, cells, and the headers of the numeric columns."""
+        runs = [row.run for row in self.rows]
+        figures: dict[str, Column] = {name: FIGURES[name] for name in TABLE_FIGURES}
+        if self.objective not in (LATENCY, THROUGHPUT, "latency_p99_ms", "peak_rss_mb", "accuracy"):
+            figures[self.objective] = metric(self.objective)
+        figures = {name: show for name, show in figures.items() if any(show(run) != "-" for run in runs)}
+        settings = [key for key in self.rows[0].labels if len({row.labels[key] for row in self.rows}) > 1]
+        cells = [
+            [
+                str(row.rank),
+                *(row.labels[key] for key in settings),
+                *([] if settings else [row.run.id]),
+                *(show(row.run) for show in figures.values()),
+                "baseline" if row.is_baseline else str(row.speed_up or "-"),
+                row.verdict,
+            ]
+            for row in self.rows
+        ]
+        headers = ["#", *(settings or ["run"]), *figures, "speed-up (95%)", "verdict"]
+        return headers, cells, ["#", *figures, "speed-up (95%)"]
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [describe(self.labels), f"by {self.objective}"]))
+
+
+@dataclass
+class Report:
+    shared: Labels = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
+    unfinished: list[Row] = field(default_factory=list)
+    headlines: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for group in self.groups for row in group.rows]
+
+    def warnings(self) -> list[str]:
+        return [f"{row.name}: {text}" for row in (*self.rows, *self.unfinished) for text in row.run.warnings]
+
+    def main_warnings(self) -> list[str]:
+        """One of each kind, as told by its first words, and how many more runs have it."""
+        kinds = defaultdict(list)
+        for row in (*self.rows, *self.unfinished):
+            for text in row.run.warnings:
+                kinds[re.split("[:.]", text)[0]].append(f"{row.name}: {text}")
+        return [first + (f" (And {len(rest)} more like it.)" if rest else "") for first, *rest in kinds.values()]
+
+
+def rank(runs: Sequence[RunRecord], objective: str | None = None, notes: Sequence[str] = ()) -> Report:
+    """`notes` stand in place of the report's own headlines."""
+    pairs = zip(runs, label_unfinished(runs), strict=True)
+    report = Report(unfinished=[Row(run, labels) for run, labels in pairs if run.status != "finished"])
+    if finished := [run for run in runs if run.status == "finished"]:
+        labelled = label(finished)
+        rows = [Row(run, labels) for run, labels in zip(finished, labelled.own, strict=True)]
+        report.shared = labelled.shared
+        report.groups = [_ranked(labels, members, objective) for labels, members in _grouped(rows, objective)]
+        report.groups.sort(key=lambda group: group.labels.get(PHASE) == "search")
+        for labels, members in _grouped(rows, THROUGHPUT):
+            _mark_front(members, describe(labels))
+            report.headlines += _headlines(labels, members, objective)
+    report.headlines = list(notes) or report.headlines
+    return report
+
+
+def _grouped(rows: list[Row], objective: str | None) -> list[tuple[Labels, list[Row]]]:
+    """The model, the input and a latency's batch size split the table, unless nothing is then left to compare."""
+    columns = list(rows[0].labels)
+    keys = [key for key in columns if key in (PHASE, "hardware", "job")]
+    work = [key for key in columns if key == "model" or key.startswith(("model.", "data.", "task."))]
+    if any((objective or row.run.config.objective).startswith("latency") for row in rows):
+        work += [key for key in columns if key == "batch_size"]
+
+    def split(keys: list[str]) -> dict[tuple[object, ...], list[Row]]:
+        groups = defaultdict(list)
+        for row in rows:
+            groups["output" in row.run.data, *(row.labels[key] for key in keys)].append(row)
+        return groups
+
+    for key in work:
+        if len(split([*keys, key])) < len(rows):
+            keys.append(key)
+    return [({key: members[0].labels[key] for key in keys}, members) for members in split(keys).values()]
+
+
+def _ranked(labels: Labels, rows: list[Row], wanted: str | None) -> Group:
+    runs = [row.run for row in rows]
+    objective = _objective(runs, wanted)
+    speed = speed_metric(runs, objective)
+    baseline = process_costs(runs[:1], speed)
+    rows[0].is_baseline = True
+    for row in rows[1:]:
+        if baseline and (costs := process_costs([row.run], speed)):
+            row.speed_up = ratio_of(baseline, costs)
+    ordered = _best_first(rows, objective)
+    for position, row in enumerate(ordered, start=1):
+        row.rank = position
+    if len(rows) > 1 and objective in ordered[0].run.metrics:
+        leaders, verdict = _leaders(ordered, objective)
+        for row in leaders:
+            row.rank, row.verdict = 1, verdict
+    return Group(labels, objective, sorted(ordered, key=lambda row: row.rank))
+
+
+def _objective(runs: Sequence[RunRecord], wanted: str | None) -> str:
+    objective = wanted or runs[0].config.objective
+    return objective if any(objective in run.metrics for run in runs) else speed_metric(runs)
+
+
+def _best_first(rows: Sequence[Row], objective: str) -> list[Row]:
+    sign = -1 if higher_is_better(objective) else 1
+    return sorted(rows, key=lambda row: (objective not in row.run.metrics, sign * row.run.metrics.get(objective, 0)))
+
+
+def _leaders(ordered: Sequence[Row], objective: str) -> tuple[list[Row], str]:
+    """The first run, and each one that it has not been shown to beat."""
+    first, *others = (row for row in ordered if objective in row.run.metrics)
+    if not is_speed(objective):
+        equal = [row for row in others if row.run.metrics[objective] == first.run.metrics[objective]]
+        return [first, *equal], "tie" if equal else "winner"
+    best = process_costs([first.run], objective)
+    ratios = [ratio_of(process_costs([row.run], objective), best) for row in others]
+    tied = [row for row, ratio in zip(others, ratios, strict=True) if ratio.interval and ratio.interval[0] <= 1]
+    return [first, *tied], "tie" if tied else "winner" if not ratios or ratios[0].interval else "leads"
+
+
+def _mark_front(rows: Sequence[Row], name: str) -> None:
+    timed = [row for row in rows if LATENCY in row.run.metrics and THROUGHPUT in row.run.metrics]
+    highest = 0.0
+    for row in sorted(timed, key=lambda row: (row.run.metrics[LATENCY], -row.run.metrics[THROUGHPUT])):
+        row.on_front, row.front = row.run.metrics[THROUGHPUT] > highest, name
+        highest = max(highest, row.run.metrics[THROUGHPUT])
+
+
+def _headlines(labels: Labels, rows: list[Row], wanted: str | None) -> list[str]:
+    objective = _objective([row.run for row in rows], wanted)
+    # Where the batch differs, the quickest call and the most rows a second are different questions.
+    loads = {(row.run.engine.get("batch_size"), row.run.engine.get("streams")) for row in rows}
+    lines = []
+    for name in dict.fromkeys([objective, *([LATENCY, THROUGHPUT] if len(loads) > 1 else [])]):
+        if len(rows) < 2 or not any(name in row.run.metrics for row in rows):
+            continue
+        leaders, verdict = _leaders(_best_first(rows, name), name)
+        names = [describe({k: v for k, v in row.labels.items() if k not in labels}) or row.run.id for row in leaders]
+        more = f"; and {len(names) - NAMED_TIES} more" if len(names) > NAMED_TIES else ""
+        ending = {
+            "winner": f"the winner is {names[0]}",
+            "tie": f"a tie between {'; '.join(names[:NAMED_TIES])}{more}",
+            "leads": f"{names[0]} leads, but one process a run cannot tell a win from a tie",
+        }[verdict]
+        where = f" for {describe(labels)}" if labels else ""
+        lines.append(f"Best {name}{where} ({figure(leaders[0].run.metrics[name])}): {ending}.")
+    return lines

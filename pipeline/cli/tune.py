@@ -1,0 +1,53 @@
+"""`pipeline tune`."""
+
+import shlex
+from collections.abc import Sequence
+
+from pipeline.cli.arguments import launched, parser_for
+from pipeline.cli.summary import print_groups, print_report_files, print_warnings, print_whereabouts
+from pipeline.cli.terminal import short_path
+from pipeline.config.overrides import key_in
+from pipeline.tuning.tune import Tuning, register_winner, tune
+
+SHOWN_TRIALS = 10
+
+
+def main(arguments: list[str]) -> int:
+    parser = parser_for(
+        "tune",
+        "Find the fastest engine, device, precision, threads, streams and batch size that pass the gate.",
+        "a run's overrides; one value fixes a key, and a,b limits it. Also tune.objective=throughput|latency, "
+        "tune.budget_s=300, tune.max_p99_ms=, tune.max_memory_mb=, tune.register=NAME",
+    )
+    with launched(parser.parse_intermixed_args(arguments), sweeping=True) as launch:
+        tuning = tune(launch)
+        _print(tuning)
+        if name := tuning.plan.settings.register:
+            overrides = register_winner(tuning, name, launch)
+            kept = [
+                text
+                for text in tuning.plan.overrides
+                if key_in(text).startswith(("task", "output_dir", "tracking.uri"))
+            ]
+            print(f"Registered. Run it with:\n  {_command([*overrides, *kept])}")
+    return 0
+
+
+def _print(tuning: Tuning) -> None:
+    sweep, plan = tuning.sweep, tuning.plan
+    assert sweep.report is not None
+    print_groups(sweep.report, SHOWN_TRIALS)
+    print_warnings([*tuning.winner.run.warnings, *sweep.record.warnings])
+    print(*sweep.record.conclusion, sep="\n")
+    print_report_files(sweep.folder)
+    print_whereabouts(sweep.record)
+    best = ["--config-dir", short_path(tuning.best.parent), "--config-name", tuning.best.stem]
+    data = [] if plan.config["data"]["path"] else ["data.path=FILE"]
+    # A batch size found on rows of one length would only hold back predict's token budget.
+    batch = ["batch_size=auto"] if plan.space.options.takes_tokens and not plan.space.batches_are_ceilings else []
+    print(f"\nWrote {short_path(tuning.best)}. Use it with:")
+    print(f"  {_command(best)}\n  {_command([*best, 'job=predict', *batch, *data])}")
+
+
+def _command(arguments: Sequence[str]) -> str:
+    return shlex.join(["pipeline", *arguments])

@@ -1,0 +1,41 @@
+"""A config as flat settings, less those that say only where results go."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.config.bundled import bundled_options
+
+BOOKKEEPING = (
+    "tracking",
+    "sweep",
+    "tune",
+    "output_dir",
+    "timeout_s",
+    "objective",
+    "job.output",
+    "job.overwrite",
+    "model.output_dir",
+    "model.tracking_uri",
+    "model.token",
+    "model.refresh",
+)
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A bundled `_target_` reads as the option that a user would type: `engine` is `torch`."""
+    settings = {}
+    for key, value in leaves({key: value for key, value in config.items() if key not in BOOKKEEPING}):
+        if key.endswith("._target_"):
+            key = key.removesuffix("._target_")
+            value = bundled_options(key.partition(".")[0]).get(value, value)
+        if key not in BOOKKEEPING and value not in (None, {}, []):
+            settings[key] = value
+    return settings

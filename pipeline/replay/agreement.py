@@ -1,0 +1,69 @@
+"""Do a run and its repetition agree?"""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.analysis.comparison import DEFAULT_THRESHOLD, Case, verdict_on
+from pipeline.analysis.figures import process_costs
+from pipeline.build.convert import FULL_PRECISIONS
+from pipeline.build.parity import compare
+from pipeline.config.schema import ParityConfig
+from pipeline.errors import RunError
+from pipeline.files import read_json_if_present
+from pipeline.runs.environment import hardware_of
+from pipeline.runs.record import ANSWERS_NAME, RunRecord
+
+#: `verdict`, a sentence of `detail`, and any figures.
+Finding = dict[str, Any]
+
+
+def on_outputs(old: RunRecord, new: RunRecord) -> Finding:
+    """identical, agree, differ or unknown."""
+
+    def same(key: str) -> bool:
+        return key in old.data and old.data[key] == new.data.get(key)
+
+    if same("output_sha256"):
+        return {"verdict": "identical", "detail": "The two files have the same sha256."}
+    counts = [(run.metrics.get("rows"), run.metrics.get("rows_failed")) for run in (old, new)]
+    if "output" in old.data and counts[0] != counts[1]:
+        return {"verdict": "differ", "detail": f"Rows and failed rows were {counts[0]}, and are now {counts[1]}."}
+    if same("answers_sha256"):
+        verdict = "agree" if "output" in old.data else "identical"
+        return {"verdict": verdict, "detail": "The sampled outputs are the same to the last bit."}
+    before, after = (read_json_if_present(run.folder / ANSWERS_NAME).get("outputs") for run in (old, new))
+    if not (before and after):
+        return {"verdict": "unknown", "detail": f"The first run's {ANSWERS_NAME} is not at hand. Name its folder."}
+    try:
+        parity = compare(_rows(before), _rows(after), "sampled")
+    except (RunError, KeyError, ValueError):
+        return {"verdict": "differ", "detail": "The outputs have other names, shapes or kinds of value."}
+    lowered = any(run.engine.precision not in FULL_PRECISIONS for run in (old, new))
+    shortfall = parity.shortfall(ParityConfig(**new.config.parity), lowered)
+    within = f"the largest error is {parity.max_error:.2g}, and the mean cosine {parity.cosine:.6g}"
+    figures = {"max_error": parity.max_error, "cosine": parity.cosine}
+    return {"verdict": "differ" if shortfall else "agree", "detail": f"On a sample, {shortfall or within}.", **figures}
+
+
+def on_timings(old: RunRecord, new: RunRecord) -> Finding:
+    """agree, differ or unknown."""
+    case = Case({}, [old], [new])
+    if not all(process_costs([run], case.metric) for run in (old, new)):
+        return {"verdict": "unknown", "detail": "One of the runs has no timings."}
+    ratio, verdict = case.ratio, verdict_on(case.ratio, DEFAULT_THRESHOLD)
+    detail = f"It now takes {ratio} the time"
+    if hardware_of(old.environment) != hardware_of(new.environment):
+        verdict, detail = "unknown", f"{detail}, but on other hardware"
+    elif ratio.interval is None:
+        verdict, detail = "unknown", f"{detail}, but one process gives no interval"
+    elif verdict == "inconclusive":
+        verdict, detail = "unknown", f"{detail}, which cannot tell a change of {DEFAULT_THRESHOLD:.0%} from none"
+    else:
+        verdict = "agree" if verdict == "same" else "differ"
+    return {"verdict": verdict, "detail": f"{detail}.", "ratio": ratio.value, "interval": ratio.interval}
+
+
+def _rows(answers: dict[str, list[list[Any]]]) -> list[dict[str, Any]]:
+    """Each row as a batch of its own, since their lengths may differ."""
+    return [{name: np.array([row])} for name in sorted(answers) for row in answers[name]]

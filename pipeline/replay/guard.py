@@ -1,0 +1,64 @@
+"""A stored config is data. It may come from anyone who can write to a shared MLflow server."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.config.bundled import bundled_options
+from pipeline.errors import RequestError
+from pipeline.sources.python import TINY
+
+log = logging.getLogger(__name__)
+
+#: Engine options with one of these words in their name make a runtime write files.
+WRITES_FILES = {"dir", "directory", "path", "file", "filename", "folder", "prefix", "dump", "debug", "context"}
+
+
+def require_harmless(config: Mapping[str, Any]) -> None:
+    if risks := list(_risks(config, ())):
+        raise RequestError(
+            f"The stored config can run code or read your environment: {'; '.join(risks)}. "
+            "If you trust whoever wrote it, add --trust."
+        )
+
+
+def _risks(value: Any, path: tuple[str, ...]) -> Iterator[str]:
+    key = ".".join(path)
+    if isinstance(value, Mapping | list):
+        for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _risks(child, (*path, str(name)))
+    elif isinstance(value, str) and "${" in value:
+        yield f"{key} holds an interpolation"
+    elif (names := _code_allowed_at(path)) is not None and value is not None and value not in names:
+        yield f"{key} is {value}"
+    if key == "model.trust" and value:
+        yield "model.trust is set"
+
+
+def _code_allowed_at(path: tuple[str, ...]) -> list[str] | None:
+    """None where a value names no code. Being in our package is not enough: we have functions that write files."""
+    match path:
+        case ("stages", _) | ("stages", _, "_target_"):
+            return list(bundled_options("stages"))
+        case ("model", "factory"):
+            return [TINY]
+        case (group, "_target_"):
+            return list(bundled_options(group))
+        case (*_, "_target_"):
+            return []
+    return None
+
+
+def without_file_options(options: Any, key: str) -> Any:
+    if isinstance(options, list):
+        return [without_file_options(child, key) for child in options]
+    if not isinstance(options, Mapping):
+        return options
+    kept = {}
+    for name, child in options.items():
+        if WRITES_FILES & set(re.split("[^a-z]", str(name).lower())):
+            log.warning("Left out %s.%s: a stored config does not choose where files go.", key, name)
+        else:
+            kept[name] = without_file_options(child, f"{key}.{name}")
+    return kept

@@ -1,0 +1,26 @@
+"""Run a stored run again, and say how the two agree."""
+
+from pipeline.files import user_path
+from pipeline.replay.restore import restore
+from pipeline.runs.launch import Launch, make_folder
+from pipeline.runs.record import RunRecord, sections
+from pipeline.runs.supervisor import RunRequest, Supervisor
+
+
+def reproduce(old: RunRecord, launch: Launch, trust: bool) -> RunRecord:
+    restored = restore(old, launch, trust)
+    # Imported only now, so that a refusal is quick.
+    from pipeline.replay.agreement import on_outputs, on_timings
+
+    def judge(new: RunRecord) -> None:
+        if old.status == "finished":
+            new.reproduces.update(sections({"outputs": on_outputs(old, new), "timings": on_timings(old, new)}))
+
+    request = RunRequest(
+        restored.config,
+        make_folder(user_path(restored.config["output_dir"])),
+        [*old.overrides, *launch.overrides],
+        reproduces={"id": old.id} | ({"run_id": old.run_id} if old.run_id else {}),
+        on_finished=judge,
+    )
+    return Supervisor(restored.placed(request), launch.helpers).run()

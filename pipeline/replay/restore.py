@@ -1,0 +1,129 @@
+"""From a run's record to a config that runs it again, here."""
+
+import copy
+import glob
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from pipeline.config.check import checked
+from pipeline.config.explain import explain
+from pipeline.config.overrides import key_in
+from pipeline.config.pinning import PATH_KEYS, pinned, with_paths
+from pipeline.config.schema import PredictConfig, RunConfig, TrackingConfig
+from pipeline.config.secrets import MASK
+from pipeline.config.settings import leaves
+from pipeline.errors import RequestError
+from pipeline.replay.guard import require_harmless, without_file_options
+from pipeline.runs.launch import Launch
+from pipeline.runs.record import PREDICTIONS_NAME, RunRecord
+from pipeline.runs.supervisor import RunRequest, for_worker
+
+#: These are this command's, whatever the run had.
+PLACES = ("tracking", "output_dir", "sweep", "tune")
+SWAPPABLE_GROUPS = ("device", "engine")
+FIXED_GROUPS = ("model", "task", "job", "experiment")
+
+
+def own_config(launch: Launch) -> dict[str, Any]:
+    """Where this command reads and writes. Its other overrides are for the stored config."""
+    return launch.config([text for text in launch.overrides if _is_ours(text)])
+
+
+@dataclass(frozen=True)
+class Restored:
+    config: dict[str, Any]
+    #: The format of a predict job's output, which goes in the new run's folder.
+    suffix: str | None
+
+    def placed(self, request: RunRequest) -> RunRequest:
+        if not self.suffix:
+            return request
+        output = request.folder / Path(PREDICTIONS_NAME).with_suffix(self.suffix)
+        return replace(request, config={**request.config, "job": {**request.config["job"], "output": str(output)}})
+
+
+def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
+    """Refuses a model or an input that is no longer what the run had."""
+    ours, stored = own_config(launch), run.to_dict()["config"]
+    if not all(isinstance(stored.get(group), dict) for group in ("model", "engine", "job", "tracking")):
+        raise RequestError(f"Run {run.id} has no whole config. Restore its result.json.")
+    experiment, output = stored["tracking"].get("experiment"), stored["job"].get("output")
+    stored = _without_places(pinned(stored, run))
+    if trust:
+        launch.helpers.import_paths = [*launch.helpers.import_paths, run.environment.get("working_dir", "")]
+    else:
+        require_harmless(stored)
+    stored = with_paths(stored, _finder(Path(run.environment.get("working_dir", ""))))
+    given = {key_in(text) for text in launch.overrides}
+    config = _merged({key: ours[key] for key in SWAPPABLE_GROUPS if key in given}, stored, launch)
+    config |= {key: ours[key] for key in PLACES}
+    if ours["tracking"]["experiment"] == TrackingConfig.experiment and isinstance(experiment, str) and experiment:
+        config["tracking"]["experiment"] = experiment
+    if "tracking_uri" in config["model"] and "model.tracking_uri" not in given:
+        config["model"] |= {"tracking_uri": ours["tracking"]["uri"], "output_dir": ours["output_dir"]}
+    for key, value in leaves(config):
+        if MASK in str(value) and not key.startswith((*given, *PLACES)):
+            raise RequestError(f"{key} held a secret, which is never stored. Give it again, as {key}=VALUE.")
+    _require_unchanged(run, config, launch)
+    has_own_output = config["job"]["_target_"] == PredictConfig._target_ and not config["job"]["output"]
+    suffix = re.search(r"\.\w+$", str(output or ""))
+    return Restored(config, suffix[0] if suffix and has_own_output else None)
+
+
+def _is_ours(override: str) -> bool:
+    key = key_in(override)
+    return key.partition(".")[0] in PLACES or key in SWAPPABLE_GROUPS
+
+
+def _without_places(stored: dict[str, Any]) -> dict[str, Any]:
+    config = {key: copy.deepcopy(value) for key, value in stored.items() if key not in (*PLACES, "hydra")}
+    for group, keys in {"job": ("output", "overwrite"), "model": ("token", "tracking_uri", "output_dir")}.items():
+        config[group] = {key: value for key, value in config[group].items() if key not in keys}
+    if "uri" in config["model"]:
+        config["model"] |= {"tracking_uri": None, "output_dir": ""}
+    return config | {key: without_file_options(config.get(key, {}), key) for key in ("engine", "engine_options")}
+
+
+def _finder(working_dir: Path) -> Callable[[str], str]:
+    def find(path: str) -> str:
+        """Where the run had it, if it is still there; else from here."""
+        there = working_dir / Path(path).expanduser()
+        is_there = there.exists() or next(glob.iglob(str(there), recursive=True), None)  # noqa: PTH207
+        return str(there) if is_there and working_dir != Path.cwd() else path
+
+    return find
+
+
+def _merged(groups: dict[str, Any], stored: dict[str, Any], launch: Launch) -> dict[str, Any]:
+    """Through the schema, so that a key added since the run gets its default and a wrong value is refused."""
+    try:
+        config: DictConfig = OmegaConf.structured(RunConfig)
+        with open_dict(config):
+            config.merge_with(stored | groups | {"tracking": {"enabled": False}})
+        for override in OverridesParser.create().parse_overrides([t for t in launch.overrides if not _is_ours(t)]):
+            if (key := override.key_or_group) in FIXED_GROUPS or override.is_sweep_override():
+                raise RequestError(f"A run that is repeated keeps its {key}. For another, start a new run.")
+            OmegaConf.update(config, key, None if override.is_delete() else override.value())
+        return checked(config)
+    except OmegaConfBaseException as error:
+        raise explain(error) from error
+
+
+def _require_unchanged(run: RunRecord, config: dict[str, Any], launch: Launch) -> None:
+    if not any((then := run.digests()).values()):
+        return
+    now = launch.helpers.call("pipeline.runs.survey:digests", for_worker(config))
+    for part, name in {"model": run.model.get("name"), "data": run.data.get("path")}.items():
+        if then[part] and then[part] != now[part]:
+            keys = [key for key in PATH_KEYS if key.startswith(part) and config[part].get(key.partition(".")[2])]
+            raise RequestError(
+                f"The {part} {name} has changed since run {run.id}: its sha256 was {str(then[part])[:12]}, and is "
+                f"now {str(now[part])[:12]}. Restore it{f', or name a copy with {keys[0]}=PATH' if keys else ''}."
+            )

@@ -1,0 +1,92 @@
+"""The processes that all runs of one command share: the tracker, and the fork servers."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, Self
+
+from pipeline.config.secrets import Secrets
+from pipeline.errors import RunError
+from pipeline.runs.child import Note, Outcome, serve_forks
+from pipeline.runs.forks import CAN_FORK, Recipe
+from pipeline.runs.log import Capture
+from pipeline.runs.process import Child, recipe_for
+from pipeline.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+# An idle server with torch in it holds about 400 MB.
+IDLE_SERVERS = 4
+WORKER_MODULES = (
+    "pipeline.runs.worker",
+    "pipeline.stages",
+    "pipeline.jobs.benchmark",
+    "pipeline.tasks.auto",
+    "pipeline.sources.hub",
+    "huggingface_hub._snapshot_download",
+    "onnxruntime",
+    "scipy.special",
+)
+
+
+class Helpers:
+    def __init__(self) -> None:
+        self.tracker = Tracker()
+        #: Where the user's own modules are.
+        self.import_paths: Sequence[str] = ()
+        self._servers: dict[Recipe, Child] = {}
+        self._capture = Capture()
+        self._workers = 0
+
+    def server(self, recipe: Recipe) -> int:
+        server = self._servers.pop(recipe, None)
+        if server is None or not _is_alive(server):
+            server = Child(serve_forks, recipe, output=self._capture.file, env=dict(recipe.environment))
+        self._servers[recipe] = server
+        return server.fileno()
+
+    @contextmanager
+    def worker(self, function: str, *args: Any, output: IO[bytes], one_of_many: bool) -> Iterator[Child]:
+        """A server pays only from its second child on."""
+        server = self.server(recipe_for(WORKER_MODULES, {}, self.import_paths)) if one_of_many and CAN_FORK else None
+        self._workers += 1
+        try:
+            with Child(function, *args, output=output, import_paths=self.import_paths, server=server) as child:
+                yield child
+        finally:
+            self._workers -= 1
+            if not self._workers:
+                self._close_servers(keep=IDLE_SERVERS)
+
+    def call(self, function: str, config: dict[str, Any], *args: Any) -> Any:
+        """`function(config, *args)` in a worker that is no run, so that this process imports no runtime."""
+        secrets = Secrets.found_in(config)
+        with self.worker(function, config, *args, output=self._capture.file, one_of_many=True) as child:
+            while not isinstance(message := child.receive(), Outcome):
+                if isinstance(message, Note):
+                    log.info("%s", secrets.mask_text(message.text))
+        if message.error:
+            raise type(message.error)(secrets.mask_text(str(message.error)))
+        return message.value
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.tracker, self._capture.file:
+            self._close_servers(keep=0)
+
+    def _close_servers(self, keep: int) -> None:
+        while len(self._servers) > keep:
+            self._servers.pop(next(iter(self._servers))).close()
+
+
+def _is_alive(server: Child) -> bool:
+    try:
+        while True:
+            server.receive(0)
+    except TimeoutError:
+        return True
+    except RunError:
+        server.close()
+        return False

@@ -1,0 +1,73 @@
+"""Runs that have ended: found by folder, by our id or by MLflow's."""
+
+import logging
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import RequestError
+from pipeline.files import user_path
+from pipeline.runs.helpers import Helpers
+from pipeline.runs.record import RunRecord, SweepRecord, find_records
+
+log = logging.getLogger(__name__)
+
+ID = re.compile(r"[0-9a-f]{12}|[0-9a-f]{32}")
+
+
+def runs_under(paths: Sequence[Path]) -> list[RunRecord]:
+    """Each run once, oldest first, less those that a resumed sweep has replaced."""
+    runs: dict[str, RunRecord] = {}
+    for given in paths:
+        if not given.exists():
+            raise RequestError(f"There is no {given}. Name a run's folder, a sweep's, or one that holds them.")
+        path = given.parent if given.name == SweepRecord.FILE else given
+        files = [path] if path.is_file() else find_records(path)
+        replaced = {
+            id_ for sweep in _readable(SweepRecord, find_records(path, SweepRecord.FILE)) for id_ in sweep.superseded
+        }
+        found = [RunRecord.load(files[0])] if len(files) == 1 else _readable(RunRecord, files)
+        if not found:
+            raise RequestError(f"{path} holds no runs. Name a run's folder, a sweep's, or one that holds them.")
+        runs |= {run.id: run for run in found if run.id not in replaced}
+    return sorted(runs.values(), key=lambda run: run.started)
+
+
+@contextmanager
+def runs_named(reference: str, config: dict[str, Any], helpers: Helpers) -> Iterator[list[RunRecord]]:
+    """`config` says where to look for an id. What only MLflow has is on disk until the block ends."""
+    root, path = user_path(config["output_dir"]), user_path(reference)
+    if not path.exists() and ID.fullmatch(reference):
+        if not (folder := _folder_with(reference, root)):
+            with tempfile.TemporaryDirectory() as scratch:
+                helpers.call("pipeline.tracking.download:download_runs", config, reference, Path(scratch))
+                yield runs_under([Path(scratch)])
+            return
+        path = folder
+    elif not path.exists():
+        raise RequestError(f"'{reference}' is neither a folder nor an id. Give a run's folder, id or MLflow id.")
+    yield runs_under([path])
+
+
+def _folder_with(reference: str, root: Path) -> Path | None:
+    for kind in (SweepRecord, RunRecord):
+        for folder in find_records(root, kind.FILE):
+            with suppress(RequestError):
+                record = kind.load(folder)
+                if reference in (record.id, record.run_id):
+                    return folder
+    return None
+
+
+def _readable(kind: type[Any], folders: Sequence[Path]) -> list[Any]:
+    """One damaged record among many should not hide the rest."""
+    records = []
+    for folder in folders:
+        try:
+            records.append(kind.load(folder))
+        except RequestError as error:
+            log.warning("warning: Left out: %s", error)
+    return records

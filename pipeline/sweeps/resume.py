@@ -1,0 +1,97 @@
+"""Finding the sweep to go on with, and the jobs of it that need not run again."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from pipeline.cache.store import key_of
+from pipeline.config.secrets import Secrets
+from pipeline.config.settings import settings_of
+from pipeline.errors import PipelineError
+from pipeline.runs.environment import describe_environment, hardware_of
+from pipeline.runs.helpers import Helpers
+from pipeline.runs.record import RunRecord, SweepRecord, find_records
+from pipeline.runs.supervisor import folder_lock, for_worker
+from pipeline.sweeps.sweep import Sweep
+from pipeline.tracking.sync import close_if_abandoned, is_pending, upload_late
+from pipeline.tracking.tracker import TrackingError
+
+log = logging.getLogger(__name__)
+
+INTERRUPTED = ("running", "killed")
+
+
+def sweep_to_resume(root: Path, command: Sequence[str], resume: bool | str) -> SweepRecord | None:
+    """`auto` takes only the same command's last sweep, if that was interrupted. True also takes a changed grid."""
+    if not resume:
+        return None
+    earlier = []
+    for file in root.glob(f"*/{SweepRecord.FILE}"):
+        with suppress(PipelineError, Timeout), folder_lock(file.parent).acquire(blocking=False):
+            earlier.append(SweepRecord.load(file))
+    earlier = sorted((record for record in earlier if record.kind == "sweep"), key=lambda r: r.started, reverse=True)
+    same = next((record for record in earlier if _defining(record.overrides) == _defining(command)), None)
+    if resume == "auto":
+        return same if same and same.status in INTERRUPTED else None
+    return same or next((record for record in earlier if _keys(record.overrides) == _keys(command)), None)
+
+
+def _defining(overrides: Sequence[str]) -> set[str]:
+    return {text for text in overrides if not text.startswith(("sweep.resume", "sweep.fail_fast", "timeout_s"))}
+
+
+def _keys(overrides: Sequence[str]) -> set[str]:
+    return {text.partition("=")[0] for text in _defining(overrides)}
+
+
+@dataclass
+class Earlier:
+    """The finished runs of earlier attempts, on this machine and these packages."""
+
+    runs: dict[str, list[RunRecord]] = field(default_factory=dict)
+    _digests: dict[str, dict[str, str | None] | None] = field(default_factory=dict)
+
+    def take_over(self, sweep: Sweep, helpers: Helpers) -> None:
+        """Close and upload what a killed command left open."""
+        here, destination = _machine(describe_environment()), sweep.destination
+        for record in map(RunRecord.load, find_records(sweep.folder)):
+            close_if_abandoned(record)
+            if destination and is_pending(record):
+                try:
+                    upload_late(record, destination, helpers.tracker)
+                except TrackingError:
+                    destination = None
+            if record.status == "finished" and _machine(record.environment) == here:
+                self.runs.setdefault(_job_key(record.config), []).append(record)
+
+    def claim(self, config: dict[str, Any], helpers: Helpers) -> RunRecord | None:
+        candidates = self.runs.get(_job_key(Secrets.found_in(config).mask_config(config)), [])
+        for record in candidates:
+            has_output = "output" not in record.data or Path(record.data.output).exists()
+            if has_output and record.digests() == self._digests_now(config, helpers):
+                candidates.remove(record)
+                return record
+        return None
+
+    def _digests_now(self, config: dict[str, Any], helpers: Helpers) -> dict[str, str | None] | None:
+        key = key_of([config[part] for part in ("model", "task", "data", "stages")])
+        if key not in self._digests:
+            try:
+                self._digests[key] = helpers.call("pipeline.runs.survey:digests", for_worker(config))
+            except PipelineError:
+                # The job runs, and records the error as its own.
+                return None
+        return self._digests[key]
+
+
+def _job_key(config: dict[str, Any]) -> str:
+    return key_of(settings_of(config), config["job"].get("output"))
+
+
+def _machine(environment: dict[str, Any]) -> str:
+    return key_of(hardware_of(environment), environment.get("packages"))

@@ -1,0 +1,64 @@
+"""Run folders again, from what MLflow holds. This runs in a worker."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from pipeline.errors import RequestError, brief
+from pipeline.runs.record import ANSWERS_NAME, RunRecord, SweepRecord
+from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT
+from pipeline.tracking.store import connect, fail_fast, resolve_uri, sqlite_path
+
+MLFLOW_ID_LENGTH = 32
+
+
+def download_runs(config: dict[str, Any], reference: str, to: Path) -> None:
+    """`reference` is hexadecimal. A parent brings its children."""
+    uri = resolve_uri(config["tracking"]["uri"], config["output_dir"])
+    missing = RequestError(
+        f"No run has the id {reference}, in {config['output_dir']} or in MLflow at {uri}. "
+        "Say where it is with output_dir=PATH or tracking.uri=URI."
+    )
+    if (database := sqlite_path(uri)) and not database.exists():
+        raise missing
+    fail_fast()
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(math.ceil(config["tracking"]["timeout_s"])))
+    try:
+        client = connect(uri)
+        key = "attributes.run_id" if len(reference) == MLFLOW_ID_LENGTH else f"tags.{ID_TAG}"
+        if not (run := next(_search(client, f"{key} = '{reference}'"), None)):
+            raise missing
+        children = list(_search(client, f"tags.`{PARENT_TAG}` = '{run.info.run_id}'"))
+        _download(client, run, to, SweepRecord.FILE if children else RunRecord.FILE)
+        for number, child in enumerate(children):
+            if child.info.status != "RUNNING":
+                _download(client, child, to / str(number), RunRecord.FILE)
+    except RequestError:
+        raise
+    except Exception as error:
+        raise RequestError(f"Cannot fetch {reference} from {uri}: {brief(error)}. Check tracking.uri.") from error
+
+
+def _search(client: MlflowClient, condition: str) -> Iterator[Run]:
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    page = client.search_runs(experiments, condition)
+    yield from page
+    while page.token:
+        page = client.search_runs(experiments, condition, page_token=page.token)
+        yield from page
+
+
+def _download(client: MlflowClient, run: Run, folder: Path, record_name: str) -> None:
+    run_id = run.info.run_id
+    names = {artifact.path for artifact in client.list_artifacts(run_id)}
+    if RECORD_ARTIFACT not in names:
+        raise RequestError(f"MLflow run {run_id} has no {RECORD_ARTIFACT}. Name a run that `pipeline` made and closed.")
+    folder.mkdir(exist_ok=True)
+    for name in names & {RECORD_ARTIFACT, ANSWERS_NAME}:
+        client.download_artifacts(run_id, name, str(folder))
+    (folder / RECORD_ARTIFACT).rename(folder / record_name)

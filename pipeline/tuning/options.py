@@ -1,0 +1,63 @@
+"""Which engines, devices and precisions can run a model here. This runs in a worker."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pipeline.build.builder import takes
+from pipeline.build.inputs import complete_specs, fixed_batch_of
+from pipeline.config.targets import instantiate
+from pipeline.devices.choice import DeviceRequest, choose_device
+from pipeline.devices.cpu import usable_cores
+from pipeline.devices.device import Device, DeviceType
+from pipeline.engines.base import Engine, Target
+from pipeline.engines.registry import engines_for
+from pipeline.errors import RequestError, UnavailableError, UnsupportedError
+from pipeline.runs.survey import context_with
+from pipeline.tuning.space import Options, Variant
+
+log = logging.getLogger(__name__)
+
+
+def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Mapping[str, Sequence[Any]]) -> Options:
+    """`engines` holds each one's config section. What the user named and this machine lacks is an error."""
+    context = context_with("model", config)
+    model, cores = context.model, usable_cores()
+    variants: dict[Variant, int] = {}
+    for name, section in engines.items():
+        engine = engines_for(instantiate(section, "engine"))[0]
+        try:
+            engine.require_installed()
+        except UnavailableError as missing:
+            if "engine" in allowed:
+                raise
+            log.info("Left out: %s", missing)
+            continue
+        for device in _devices(engine, allowed.get("device")) if takes(engine, model.format) else ():
+            has = engine.precisions(device) if model.precision == "fp32" else [model.precision]
+            wanted = {model.precision if each == "auto" else each for each in allowed.get("precision", has)}
+            for precision in (each for each in has if each in wanted):
+                target = Target(device, precision, cores)
+                variants[Variant(name, str(device), precision)] = engine.best_streams(model, target)
+    if not variants:
+        asked = " ".join(f"{key}={','.join(map(str, values))}" for key, values in allowed.items())
+        raise RequestError(
+            f"Nothing here runs {model.name} with {asked}. Allow more; `pipeline devices` lists what works."
+        )
+    inputs = complete_specs(model, context.hints)
+    # fp32 first: it builds soonest, so even a short budget ends with an answer.
+    ordered = sorted(variants.items(), key=lambda item: item[0].precision != model.precision)
+    return Options(dict(ordered), cores, fixed_batch_of(inputs), any(spec.name == "input_ids" for spec in inputs))
+
+
+def _devices(engine: Engine, named: Sequence[str] | None) -> Iterator[Device]:
+    for name in named or [str(kind) for kind in DeviceType]:
+        kind, _, index = name.partition(":")
+        try:
+            yield choose_device(DeviceRequest(kind, int(index or 0)), [engine]).device
+        except UnsupportedError:
+            continue
+        except UnavailableError:
+            # Another engine may have it; this raises if none does.
+            if named:
+                choose_device(DeviceRequest(kind, int(index or 0)), [engine, *engines_for(None)])

@@ -1,0 +1,131 @@
+"""From `tune`'s overrides to its space, and from a candidate to a config."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from pipeline.analysis.figures import LATENCY, THROUGHPUT
+from pipeline.analysis.labels import PHASE
+from pipeline.config.bundled import bundled_options
+from pipeline.config.overrides import key_in
+from pipeline.config.rules import check_fields
+from pipeline.config.schema import BenchmarkConfig, PredictConfig, RunConfig, TuneConfig
+from pipeline.engines.registry import EngineType
+from pipeline.errors import RequestError, suggest
+from pipeline.runs.launch import Launch
+from pipeline.runs.supervisor import for_worker
+from pipeline.tuning.space import KEYS, Candidate, Space
+
+PREDICT_ROWS = 256
+TRIAL_JOB = {"repeats": 1, "warmup": 3, "min_calls": 3, "profile": False}
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: As the user gave it.
+    config: dict[str, Any]
+    #: Those that hold for every trial.
+    overrides: list[str]
+    #: The option chosen in each config group.
+    choices: dict[str, str]
+    engines: dict[str, dict[str, Any]]
+    space: Space
+
+    @classmethod
+    def make(cls, launch: Launch) -> Self:
+        overrides, listed = _split(launch)
+        config = launch.config(overrides)
+        settings, choices = (
+            TuneConfig(**config["tune"]),
+            dict(launch.compose(overrides=overrides).hydra.runtime.choices),
+        )
+        is_predict = _check(config, settings)
+        allowed = _pinned(config, choices) | {k: v if isinstance(v, list) else [v] for k, v in settings.space.items()}
+        allowed |= listed
+        for key, values in list(allowed.items()):
+            if key not in KEYS:
+                raise RequestError(f"tune does not search over {key}. Give it one value. {suggest(key, KEYS)}")
+            for value in values:
+                if key == "device":
+                    launch.config([*overrides, f"device={value}"])
+                check_fields(RunConfig, {key: value})
+            if not values or (key in ("engine", "device") and "auto" in values):
+                del allowed[key]
+        engines = {
+            name: (config if name == choices["engine"] else launch.config([*overrides, f"engine={name}"]))["engine"]
+            for name in allowed.get("engine", [str(name) for name in EngineType])
+        }
+        options = launch.helpers.call("pipeline.tuning.options:find_options", for_worker(config), engines, allowed)
+        space = Space(options, allowed, settings.objective == "latency", is_predict)
+        for variant in options.variants:
+            space.layouts(variant)
+        return cls(config, overrides, choices, engines, space)
+
+    @property
+    def settings(self) -> TuneConfig:
+        return TuneConfig(**self.config["tune"])
+
+    @property
+    def metric(self) -> str:
+        return LATENCY if self.space.for_latency else THROUGHPUT
+
+    def config_of(self, candidate: Candidate) -> dict[str, Any]:
+        kind, _, index = candidate.device.partition(":")
+        device = {**self.config["device"], "type": kind, "index": int(index or 0)}
+        numbers = {key: getattr(candidate, key) for key in ("precision", "threads", "streams", "batch_size")}
+        return {**self.config, "engine": self.engines[candidate.engine], "device": device, **numbers}
+
+    def trial(self, candidate: Candidate, phase: str, timeout_s: float | None) -> dict[str, Any]:
+        config = self.config_of(candidate)
+        if self.space.batches_are_ceilings:
+            config["job"] = {**config["job"], "output": None, "profile": False}
+            config["data"] = {**config["data"], "limit": config["data"]["limit"] or PREDICT_ROWS}
+        else:
+            config["job"] = {**config["job"], **TRIAL_JOB, "duration_s": self.settings.trial_s}
+        tracking = {**config["tracking"], "tags": {**config["tracking"]["tags"], PHASE: phase}}
+        limits = [limit for limit in (timeout_s, config["timeout_s"]) if limit]
+        return config | {"tracking": tracking, "objective": self.metric, "timeout_s": min(limits, default=None)}
+
+
+def _split(launch: Launch) -> tuple[list[str], dict[str, list[Any]]]:
+    """Overrides with one value, and the values of those with several."""
+    single, listed = [], {}
+    for text, parsed in zip(
+        launch.overrides, OverridesParser.create().parse_overrides([*launch.overrides]), strict=True
+    ):
+        if parsed.is_discrete_sweep():
+            listed[key_in(text)] = list(parsed.sweep_iterator())
+        elif parsed.is_sweep_override():
+            raise RequestError(f"tune needs a list of values for {key_in(text)}, such as 1,2,4 or range(1,5).")
+        else:
+            single.append(text)
+    return single, listed
+
+
+def _pinned(config: dict[str, Any], choices: dict[str, str]) -> dict[str, list[Any]]:
+    """Whatever is not `auto` stays as it is."""
+    device = config["device"]
+    values = {key: config[key] for key in KEYS} | {
+        "engine": "auto"
+        if bundled_options("engine").get(config["engine"]["_target_"]) == "auto"
+        else choices["engine"],
+        "device": device["type"] + (f":{device['index']}" if device["index"] else ""),
+    }
+    return {
+        key: [value.replace("auto:", "gpu:") if key == "device" else value]
+        for key, value in values.items()
+        if value != "auto"
+    }
+
+
+def _check(config: dict[str, Any], settings: TuneConfig) -> bool:
+    """Returns whether the trials are predict jobs."""
+    is_predict: bool = config["job"]["_target_"] == PredictConfig._target_
+    if not is_predict and config["job"]["_target_"] != BenchmarkConfig._target_:
+        raise RequestError("tune measures with job=benchmark or job=predict. Use one of those.")
+    if is_predict and (settings.objective == "latency" or settings.max_p99_ms is not None):
+        raise RequestError("job=predict measures no latency. To tune for latency, or under a p99, use job=benchmark.")
+    if settings.register and not config["tracking"]["enabled"]:
+        raise RequestError("tune.register needs MLflow. Drop tracking=none.")
+    return is_predict

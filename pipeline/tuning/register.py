@@ -1,0 +1,99 @@
+"""Put a built model in MLflow's registry, with its signature and preprocessing. This runs in a worker."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import mlflow.onnx
+import numpy as np
+import onnx
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model as Manifest
+from mlflow.models import ModelSignature
+from mlflow.types import Schema
+from mlflow.types import TensorSpec as MlflowTensor
+
+from pipeline.build.export import export_to_onnx
+from pipeline.build.inputs import batch_size_of, synthetic_inputs
+from pipeline.errors import RunError, brief
+from pipeline.models.layout import OWN_FLAVOUR, asset_names, is_pooling_file, locate, names_in
+from pipeline.models.model import Format, Model, TensorSpec
+from pipeline.models.onnx_file import describe_onnx
+from pipeline.runs.context import RunContext
+from pipeline.runs.survey import context_with
+from pipeline.tracking.store import connect, exclusive, fail_fast, resolve_uri
+
+ARTIFACT = "model"
+#: Formats whose files hold the whole model, and no code.
+SELF_CONTAINED = (Format.TRANSFORMERS, Format.PT2, Format.TORCHSCRIPT)
+
+
+def register(config: dict[str, Any], name: str, run_id: str, settings: dict[str, str]) -> tuple[str, bool]:
+    """Returns the version, and whether the model had to be exported to be stored."""
+    context = context_with("build", config)
+    model = context.build.model
+    if is_exported := model.format not in (Format.ONNX, *SELF_CONTAINED):
+        model = export_to_onnx(model, context.hints, lambda: context.samples).model
+    uri = resolve_uri(config["tracking"]["uri"], config["output_dir"])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, ARTIFACT)
+        if model.format is Format.ONNX:
+            _save_onnx(model, folder, settings)
+        else:
+            _save_files(context, folder, settings)
+        _add_preprocessing(context.model, folder)
+        fail_fast()
+        try:
+            client = connect(uri)
+            with exclusive(uri):
+                client.log_artifacts(run_id, str(folder), ARTIFACT)
+                # The name may exist; any other trouble shows on the next line.
+                with suppress(MlflowException):
+                    client.create_registered_model(name)
+                source = f"{client.get_run(run_id).info.artifact_uri}/{ARTIFACT}"
+                return str(client.create_model_version(name, source, run_id, tags=settings).version), is_exported
+        except MlflowException as error:
+            raise RunError(f"Cannot register '{name}' at {uri}: {brief(error)}. Check tune.register.") from error
+
+
+def _save_onnx(model: Model, folder: Path, settings: dict[str, str]) -> None:
+    signature = ModelSignature(_schema(model.inputs), _schema(describe_onnx(model.path).outputs))
+    mlflow.onnx.save_model(
+        onnx.load(model.path),
+        folder,
+        signature=signature,
+        metadata=settings,
+        # Left to itself, MLflow loads the model in a new process to guess these.
+        pip_requirements=["onnx", "onnxruntime"],
+    )
+
+
+def _save_files(context: RunContext, folder: Path, settings: dict[str, str]) -> None:
+    """MLflow's torch flavours would pickle the module, and loading a pickle runs code."""
+    build, layout = context.build, locate([context.build.model.path])
+    layout.copy_to(folder)
+    with build.open() as graph:
+        graph.run(synthetic_inputs(build.inputs, context.hints, batch_size_of(build.inputs, context.hints, None), 0))
+        signature = ModelSignature(_schema(graph.inputs), _schema(graph.outputs))
+    manifest = Manifest(signature=signature, metadata=settings)
+    manifest.add_flavor(OWN_FLAVOUR, data=layout.entry.relative_to(layout.root).as_posix())
+    manifest.save(str(folder / "MLmodel"))
+
+
+def _add_preprocessing(source: Model, folder: Path) -> None:
+    for home in filter(None, (source.assets, source.origin)):
+        for name in asset_names(names_in(home)):
+            if home == source.assets or is_pooling_file(name):
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(home / name, folder / name)
+
+
+def _schema(specs: Sequence[TensorSpec]) -> Schema:
+    def tensor(spec: TensorSpec) -> MlflowTensor:
+        shape = [size if isinstance(size, int) else -1 for size in spec.shape or [-1]]
+        return MlflowTensor(np.dtype(spec.dtype or object), shape, spec.name)
+
+    return Schema([tensor(spec) for spec in specs])

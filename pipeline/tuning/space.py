@@ -1,0 +1,98 @@
+"""What `tune` may try."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pipeline.analysis.labels import describe
+from pipeline.errors import RequestError
+
+KEYS = ("engine", "device", "precision", "threads", "streams", "batch_size")
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+FIRST_BATCH_SIZE = 8
+# For predict a size is a ceiling, under the token budget that `auto` stands for.
+BATCH_CEILINGS = (1, 4, 16, "auto")
+ACCELERATOR_STREAMS = 2
+
+BatchSize = int | str
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What decides a build."""
+
+    engine: str
+    device: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class Candidate(Variant):
+    threads: int
+    streams: int
+    batch_size: BatchSize
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.engine, self.device, self.precision)
+
+    @property
+    def overrides(self) -> list[str]:
+        return [f"{key}={value}" for key, value in asdict(self).items()]
+
+    def __str__(self) -> str:
+        return describe({key: str(value) for key, value in asdict(self).items()})
+
+
+@dataclass(frozen=True)
+class Options:
+    """What this machine can do with the model."""
+
+    #: Each with the number of streams that its engine prefers, in the order to try them.
+    variants: dict[Variant, int]
+    cores: int
+    fixed_batch: int | None = None
+    takes_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class Space:
+    options: Options
+    #: The values that the user allows, for the keys that they limited.
+    allowed: Mapping[str, Sequence[Any]]
+    for_latency: bool
+    batches_are_ceilings: bool = False
+
+    def batch_sizes(self) -> list[BatchSize]:
+        if given := self.allowed.get("batch_size"):
+            return sorted(set(given), key=lambda size: (size == "auto", 0 if size == "auto" else size))
+        if self.options.fixed_batch or self.for_latency:
+            return [self.options.fixed_batch or 1]
+        return list(BATCH_CEILINGS if self.batches_are_ceilings else BATCH_SIZES)
+
+    def layouts(self, variant: Variant) -> list[tuple[int, int]]:
+        """Threads and streams, as a ladder: from one thread to all cores, then from one stream to one a core."""
+        cores, on_cpu = self.options.cores, variant.device == "cpu"
+        halvings = sorted({cores >> step for step in range(cores.bit_length())})
+        counts = sorted({cores if count == "auto" else count for count in self.allowed.get("threads", ())})
+        counts = counts or (halvings if on_cpu else [cores])
+        given = sorted({1 if count == "auto" else count for count in self.allowed.get("streams", ())})
+        if given:
+            layouts = [(threads, streams) for streams in given for threads in counts if threads % streams == 0]
+        else:
+            widest = counts[-1]
+            most = 1 if self.for_latency else widest if on_cpu else ACCELERATOR_STREAMS
+            parallel = [n for n in range(2, most + 1) if widest % n == 0]
+            layouts = [*((threads, 1) for threads in counts), *((widest, streams) for streams in parallel)]
+        if not layouts:
+            raise RequestError(f"threads {counts} do not divide among streams {given}. Set threads to a multiple.")
+        return layouts
+
+    def start(self, variant: Variant) -> Candidate:
+        """A good guess, at which variants can be compared."""
+        preferred = 1 if self.for_latency else self.options.variants[variant]
+        threads, streams = min(self.layouts(variant), key=lambda layout: (-layout[0], abs(layout[1] - preferred)))
+        sizes = self.batch_sizes()
+        wanted = 1 if self.for_latency else FIRST_BATCH_SIZE
+        size = min(sizes, key=lambda size: -1 if isinstance(size, str) else abs(size - wanted))
+        return Candidate(**asdict(variant), threads=threads, streams=streams, batch_size=size)
