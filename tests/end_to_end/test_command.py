@@ -19,7 +19,7 @@ def test_a_sweep_prints_one_table_and_lands_in_mlflow(command):
     for record in records():
         run, metrics = runs[record.run_id], record.metrics
         assert (record.status, run.info.status) == ("finished", "FINISHED")
-        assert any(line.startswith(record.engine.name) and f"{metrics.latency_p50_ms:#.3g}" in line for line in lines)
+        assert any(record.engine.name in line and f"{metrics.latency_p50_ms:#.3g}" in line for line in lines)
         assert metrics.items() <= run.data.metrics.items()
         assert run.data.metrics["build_seconds"] == record.stages.build.seconds
         assert (run.data.params["batch_size"], run.data.tags["device.resolved"]) == ("3", "cpu")

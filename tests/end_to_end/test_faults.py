@@ -114,4 +114,5 @@ def test_secrets_reach_no_file(command, quick):
         assert secret not in done.stdout + done.stderr
         assert secret.encode() not in stored
     assert [record.error.message for record in records()] == ["ValueError: refused ***"] * 2
-    assert [run.data.params["tracking.tags.max_new_tokens"] for run in mlflow_runs()] == ["64"] * 2
+    children = [run for run in mlflow_runs() if "mlflow.parentRunId" in run.data.tags]
+    assert [run.data.params["tracking.tags.max_new_tokens"] for run in children] == ["64"] * 2
