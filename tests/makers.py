@@ -1,7 +1,10 @@
 """Small real models, and ways to look at what a run left behind."""
 
 import socket
+import statistics
 import string
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +13,10 @@ from unittest import mock
 import numpy as np
 
 from pipeline import RunRecord
-from pipeline.runs.record import find_records
+from pipeline.runs.record import find_records, new_id, now
 
 PLUGINS = Path(__file__).parent / "plugins"
+STORED = Path(__file__).parent / "stored/format_1"
 BRIEF = ["job.duration_s=0.02", "job.repeats=1", "job.warmup=1"]
 WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3) / 10
 
@@ -110,6 +114,21 @@ def photo(seed, size=(60, 40)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (3, 3, 3), np.uint8)).resize(size)
 
 
+def stored_run(folder, latencies_ms, *overrides, engine="onnxruntime", batch_size=1, cpu="Some CPU", **metrics):
+    """A finished benchmark's folder with chosen timings, one for each process."""
+    record = RunRecord.load(STORED / "run")
+    record.id, record.started, record.folder, record.overrides = new_id(), now(), Path(folder), list(overrides)
+    record.engine.update(name=engine, batch_size=batch_size)
+    record.config.update(batch_size=batch_size, engine={"_target_": engine})
+    record.environment["cpu_model"] = cpu
+    figures = [{"latency_p50_ms": ms, "throughput_per_s": 1000 * batch_size / ms} for ms in latencies_ms]
+    record.processes = figures
+    record.metrics.update({key: statistics.median(each[key] for each in figures) for key in figures[0]}, **metrics)
+    record.folder.mkdir(parents=True)
+    record.save()
+    return record
+
+
 def records(root="outputs"):
     return [RunRecord.load(folder) for folder in find_records(Path(root))]
 
@@ -132,6 +151,11 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def start(*arguments):
+    """The real command, left running."""
+    return subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, arguments)], stderr=subprocess.DEVNULL)
 
 
 def processes_in(folder):

@@ -66,6 +66,7 @@ def _requested(run: RunRecord) -> dict[str, object]:
         SIDE: run.config.tracking.tags.get(SIDE),
         "hardware": hardware_of(run.environment),
         **settings_of(run.config),
+        "model.revision": run.model.get("revision"),
         "model.sha256": run.model.get("sha256", "")[:8],
         "data.sha256": run.data.get("sha256", "")[:8],
         "engine.version": run.engine.get("version"),

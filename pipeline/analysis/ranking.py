@@ -116,7 +116,9 @@ def rank(runs: Sequence[RunRecord], objective: str | None = None, notes: Sequenc
         report.groups.sort(key=lambda group: group.labels.get(PHASE) == "search")
         for labels, members in _grouped(rows, THROUGHPUT):
             _mark_front(members, describe(labels))
-            report.headlines += _headlines(labels, members, objective)
+            # The best of many short trials was partly lucky.
+            if labels.get(PHASE) != "search":
+                report.headlines += _headlines(labels, members, objective)
     report.headlines = list(notes) or report.headlines
     return report
 

@@ -37,7 +37,7 @@ def _print(tuning: Tuning) -> None:
     sweep, plan = tuning.sweep, tuning.plan
     assert sweep.report is not None
     print_groups(sweep.report, SHOWN_TRIALS)
-    print_warnings([*tuning.winner.run.warnings, *sweep.record.warnings])
+    print_warnings([*_winner_warnings(tuning), *sweep.record.warnings])
     print(*sweep.record.conclusion, sep="\n")
     print_report_files(sweep.folder)
     print_whereabouts(sweep.record)
@@ -47,6 +47,18 @@ def _print(tuning: Tuning) -> None:
     batch = ["batch_size=auto"] if plan.space.options.takes_tokens and not plan.space.batches_are_ceilings else []
     print(f"\nWrote {short_path(tuning.best)}. Use it with:")
     print(f"  {_command(best)}\n  {_command([*best, 'job=predict', *batch, *data])}")
+
+
+def _winner_warnings(tuning: Tuning) -> list[str]:
+    """With the remedies in tune's own keys. Its trials are short on purpose, which matters only to a p99 limit."""
+    has_p99_limit = tuning.plan.settings.max_p99_ms is not None
+    return [
+        text.replace("job.repeats", "tune.budget_s")
+        .replace("job.duration_s", "tune.trial_s")
+        .replace("job.warmup", "tune.trial_s")
+        for text in tuning.winner.run.warnings
+        if has_p99_limit or not text.startswith("Too few samples")
+    ]
 
 
 def _command(arguments: Sequence[str]) -> str:

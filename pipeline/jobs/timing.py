@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 from pipeline.build.build import Build
@@ -74,15 +74,11 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
         del outputs
 
         streams = [[graph.bind(feeds) for feeds in batches] for graph in graphs]
-        for calls in streams:
-            if build.engine.compiles_on_call:
-                shapes = (tuple(array.shape for array in feeds.values()) for feeds in batches)
+        if build.engine.compiles_on_call:
+            shapes = [tuple(array.shape for array in feeds.values()) for feeds in batches]
+            for calls in streams:
                 for call in dict(zip(shapes, calls, strict=True)).values():
                     call()
-            for _, call in zip(range(plan.warmup), cycle(calls)):
-                call()
-        end_start_up()
-
         latencies, wall_ns, other_cores = _time_streams(streams, plan)
         return Repeat(
             latencies_ns=latencies,
@@ -98,6 +94,11 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
         )
 
 
+def _warm_up(calls: Sequence[Call], count: int) -> None:
+    for call in islice(cycle(calls), count):
+        call()
+
+
 def _time_streams(streams: list[list[Call]], plan: TimingPlan) -> tuple[list[int], int, float | None]:
     count = plan.slices or 1
     each = replace(
@@ -109,13 +110,16 @@ def _time_streams(streams: list[list[Call]], plan: TimingPlan) -> tuple[list[int
     latencies: list[int] = []
     wall_ns, other_work = 0, OtherWork()
     with ThreadPoolExecutor(plan.streams) as pool:
+        on_each = map if plan.streams == 1 else pool.map
+        list(on_each(_warm_up, streams, cycle([plan.warmup])))
+        end_start_up()
         for _ in range(count):
             if plan.slices:
                 until_idle()
                 ask_parent(SliceWanted())
             with other_work:
                 began = time.perf_counter_ns()
-                timed = list((map if plan.streams == 1 else pool.map)(time_calls, streams, cycle([each])))
+                timed = list(on_each(time_calls, streams, cycle([each])))
                 wall_ns += time.perf_counter_ns() - began
             for calls, taken in zip(streams, timed, strict=True):
                 latencies += taken

@@ -46,6 +46,8 @@ class RunRequest:
     reproduces: dict[str, Any] = field(default_factory=dict)
     #: May add to the record of a run that finished, before it is saved and uploaded.
     on_finished: Callable[[RunRecord], None] | None = None
+    #: Said on a timeout, where the user did not set `timeout_s` themselves.
+    timeout_cause: str | None = None
     id: str = field(default_factory=new_id)
 
     @cached_property
@@ -153,7 +155,8 @@ class Supervisor:
             try:
                 message = worker.receive(max(0, deadline - time.monotonic()) if timeout_s else None)
             except TimeoutError:
-                raise RunError(f"Timed out: the run passed timeout_s={timeout_s:g}. Raise it, or do less.") from None
+                cause = self._request.timeout_cause or f"the run passed timeout_s={timeout_s:g}. Raise it, or do less."
+                raise RunError(f"Timed out: {cause}") from None
             self._log.write(capture.take())
             heard = time.monotonic()
             match message:

@@ -8,7 +8,7 @@ from pipeline.build.builder import takes
 from pipeline.build.inputs import complete_specs, fixed_batch_of
 from pipeline.config.targets import instantiate
 from pipeline.devices.choice import DeviceRequest, choose_device
-from pipeline.devices.cpu import usable_cores
+from pipeline.devices.cpu import cpu_flags, usable_cores
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Target
 from pipeline.engines.registry import engines_for
@@ -17,6 +17,9 @@ from pipeline.runs.survey import context_with
 from pipeline.tuning.space import Options, Variant
 
 log = logging.getLogger(__name__)
+
+#: A CPU with none of these flags emulates the precision, which is always slower than fp32.
+NATIVE_FLAGS = {"bf16": {"avx512_bf16", "amx_bf16", "bf16"}, "fp16": {"avx512_fp16", "amx_fp16", "asimdhp"}}
 
 
 def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Mapping[str, Sequence[Any]]) -> Options:
@@ -35,7 +38,8 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
             continue
         for device in _devices(engine, allowed.get("device")) if takes(engine, model.format) else ():
             has = engine.precisions(device) if model.precision == "fp32" else [model.precision]
-            wanted = {model.precision if each == "auto" else each for each in allowed.get("precision", has)}
+            usual = [each for each in has if each == model.precision or not _is_emulated(each, device)]
+            wanted = {model.precision if each == "auto" else each for each in allowed.get("precision", usual)}
             for precision in (each for each in has if each in wanted):
                 target = Target(device, precision, cores)
                 variants[Variant(name, str(device), precision)] = engine.best_streams(model, target)
@@ -48,6 +52,16 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
     # fp32 first: it builds soonest, so even a short budget ends with an answer.
     ordered = sorted(variants.items(), key=lambda item: item[0].precision != model.precision)
     return Options(dict(ordered), cores, fixed_batch_of(inputs), any(spec.name == "input_ids" for spec in inputs))
+
+
+def _is_emulated(precision: str, device: Device) -> bool:
+    flags = cpu_flags()
+    return (
+        device.type == DeviceType.CPU
+        and precision in NATIVE_FLAGS
+        and bool(flags)
+        and NATIVE_FLAGS[precision].isdisjoint(flags)
+    )
 
 
 def _devices(engine: Engine, named: Sequence[str] | None) -> Iterator[Device]:

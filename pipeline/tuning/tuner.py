@@ -66,13 +66,15 @@ class Tuner:
             return None
         log.info("[trial %d, %.0f s left] %s", len(self._trials) + 1, self._deadline - time.monotonic(), candidate)
         # One slow build must not take the time of all the others.
-        timeout_s = max(left_s / 2, min(left_s, 10)) if has_answer else left_s
-        supervisor = Supervisor(self._request(candidate, "search", round(timeout_s, 1) or 0.1), self._helpers)
+        timeout_s = round(max(left_s / 2, min(left_s, 10)) if has_answer else left_s, 1) or 0.1
+        is_ours = timeout_s < (self._plan.config["timeout_s"] or float("inf"))
+        cause = f"the trial passed its share of tune.budget_s, {timeout_s:g} s. Raise the budget." if is_ours else None
+        supervisor = Supervisor(self._request(candidate, "search", timeout_s, timeout_cause=cause), self._helpers)
         self._trials.append(run := supervisor.record)
         try:
             supervisor.run()
         except PipelineError as error:
-            self._was_cut_short |= str(error).startswith("Timed out")
+            self._was_cut_short |= is_ours and str(error).startswith("Timed out")
         score = None if run.error else Score(self._excess(run.metrics), self._cost(run.metrics))
         log.info("  %s%s", one_line(run), "; over a limit" if score and score.excess else "")
         return score

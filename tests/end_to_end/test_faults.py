@@ -1,19 +1,13 @@
 import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import pipeline
-from tests.makers import PLUGINS, free_port, mlflow_runs, processes_in, records, wait_until
+from tests.makers import PLUGINS, free_port, mlflow_runs, processes_in, records, start, wait_until
 
 FAULTY = ["--config-dir", PLUGINS, "engine=reference"]
-
-
-def start(*arguments):
-    return subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, arguments)], stderr=subprocess.DEVNULL)
 
 
 @pytest.fixture

@@ -41,6 +41,9 @@ class ReferenceSession(Session):
 class Slow(ReferenceEngine):
     """Notes each row it runs, and takes its time."""
 
+    def __init__(self, delay_s=0):
+        self.delay_s = delay_s
+
     def open(self, model, target):
         session = ReferenceSession(model, None)
         evaluate = session.run
@@ -48,7 +51,7 @@ class Slow(ReferenceEngine):
         def run(feeds):
             with Path("seen").open("a") as seen:
                 seen.writelines(f"{row[0]:.0f}\n" for row in feeds["x"])
-            time.sleep(float(os.environ.get("DELAY", 0)))
+            time.sleep(float(os.environ.get("DELAY", self.delay_s)))
             return evaluate(feeds)
 
         session.run = run
@@ -81,6 +84,12 @@ def list_imports(context):
 def leak(context):
     print("connecting with", context.config.tracking.tags.api_token)
     raise ValueError(f"refused {context.config.tracking.tags.api_token}")
+
+
+def hang_at(context, batch_size):
+    """Once only, so that the same command gets through the next time."""
+    if context.config.batch_size == batch_size and not Path("hanging").exists():
+        misbehave(context, "hang")
 
 
 def misbehave(context, fault):

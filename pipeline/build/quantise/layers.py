@@ -1,6 +1,7 @@
 """The layers of an ONNX graph that int8 applies to, and their weights in eight bits."""
 
 import copy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,11 @@ def load_graph(path: Path) -> onnx.ModelProto:
 
 
 def save_graph(model: onnx.ModelProto, path: Path) -> None:
-    onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
+    weights = path.with_name(f"{path.name}.data")
+    onnx.save(model, path, save_as_external_data=True, location=weights.name)
+    # onnx lets only its owner read the weights, which would break a shared cache.
+    if weights.exists():
+        shutil.copymode(path, weights)
 
 
 def weighted_layers(model: onnx.ModelProto, with_convolutions: bool) -> list[onnx.NodeProto]:
