@@ -21,6 +21,8 @@ def _own_cache(tmp_path_factory):
         patch.setenv("PIPELINE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        # Compiling the package again in each of hundreds of processes takes minutes.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 

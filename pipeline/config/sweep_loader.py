@@ -19,8 +19,8 @@ KEPT_CONFIGS = 256
 class SweepLoader(Loader):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        #: The jobs that the sweeper has shown so far.
-        self.planned: set[tuple[str, ...]] = set()
+        #: Each job, once when the sweeper checks it and once more when it is launched.
+        self.shown: list[tuple[str, ...]] = []
         self._kept: dict[tuple[str, ...], DictConfig] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -28,15 +28,16 @@ class SweepLoader(Loader):
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
         job = tuple(sweep_overrides)
-        if job in self._kept:
-            return self._kept.pop(job)
+        self.shown.append(job)
+        # A sweeper may repeat a job, or check none beforehand; a config that has been launched is spent.
+        if (kept := self._kept.pop(job, None)) and OmegaConf.is_missing(kept.hydra.job, "num"):
+            return kept
         config = super().load_sweep_config(master_config, self._with_case(master_config, sweep_overrides))
         for key in SHARED:
             if shared_value(master_config, key) != OmegaConf.select(config, key):
                 raise not_shared(key)
-        if job not in self.planned and len(self._kept) < KEPT_CONFIGS:
+        if len(self._kept) < KEPT_CONFIGS:
             self._kept[job] = config
-        self.planned.add(job)
         return config
 
     def _with_case(self, master: DictConfig, overrides: list[str]) -> list[str]:

@@ -41,7 +41,7 @@ def multirun(launch: Launch) -> Sweep:
     launch.loader.sweep_name = sweep.folder.name
     cases = [f"{CASE}range({len(master.sweep.cases)})"] if master.sweep.cases else []
     trials = OmegaConf.select(master, "hydra.sweeper.n_trials")
-    runner = JobRunner(sweep, earlier, launch.loader.planned, trials, helpers.import_paths, helpers)
+    runner = JobRunner(sweep, earlier, launch.loader.shown, trials, helpers.import_paths, helpers)
     with sweep.held(helpers.tracker):
         shutil.rmtree(attempt := sweep.folder / ATTEMPT, ignore_errors=True)
         earlier.take_over(sweep, helpers)
@@ -92,11 +92,12 @@ class JobRunner:
 
     sweep: Sweep
     earlier: Earlier
-    planned: Collection[object]
+    shown: Collection[object]
     trials: int | None
     import_paths: Sequence[str]
     helpers: Helpers | None
     _seconds: list[float] = field(default_factory=list)
+    _launched: int = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # A launcher may move the job to another process, which then starts its own helpers.
@@ -104,9 +105,10 @@ class JobRunner:
 
     @property
     def total(self) -> int:
-        return self.trials or len(self.planned)
+        return self.trials or len(self.shown) - self._launched
 
     def __call__(self, composed: DictConfig) -> float:
+        self._launched += 1
         config, attempt = checked(composed), self.sweep.folder / ATTEMPT
         worst = worst_value(config["objective"])
         if config["sweep"]["fail_fast"] and any(attempt.glob("*.failed")):

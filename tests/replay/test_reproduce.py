@@ -83,7 +83,9 @@ def test_a_stored_config_runs_no_code_without_trust(command, old, group, change,
 
 def test_a_stored_config_does_not_choose_where_files_go(command, old, tmp_path):
     (theirs := tmp_path / "theirs").mkdir()
-    old.config.update(output_dir=str(theirs), engine_options={"optimized_model_filepath": str(theirs / "graph.onnx")})
+    old.config.update(
+        output_dir=str(theirs), engine_options={"onnxruntime": {"optimized_model_filepath": f"{theirs}/a.onnx"}}
+    )
     old.config.engine["options"] = {"enable_profiling": False, "profile_file_prefix": str(theirs / "trace")}
     old.config.tracking.update(enabled=True, uri=f"sqlite:///{theirs}/mlflow.db")
     old.save()

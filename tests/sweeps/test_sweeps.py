@@ -112,6 +112,9 @@ def test_a_sweeper_that_faces_the_wrong_way_is_refused(command, quick):
 
 
 def test_a_launcher_that_moves_jobs_to_other_processes(command, quick):
-    command("-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *quick, "tracking=none", "batch_size=1,2,3")
+    done = command(
+        "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *quick, "tracking=none", "batch_size=1,2,3"
+    )
+    assert "[1/3]" in done.stderr
     assert [(r.status, r.engine.batch_size) for r in records()] == [("finished", n) for n in (1, 2, 3)]
     assert len(json.loads((sweep_folder() / "report.json").read_text())["runs"]) == 3
