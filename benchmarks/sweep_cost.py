@@ -1,0 +1,102 @@
+"""What does one more job of a sweep cost beyond its measuring time, and what does a large report cost?
+
+    python benchmarks/sweep_cost.py [--rounds N] [--peer PATH]
+
+PATH is the `optimum-benchmark` command, best installed in an environment of its own.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from pipeline.runs.record import RunRecord, find_records, new_id
+
+SECONDS = 2
+FEW, MANY = 2, 5
+PEER_CONFIG = f"""
+defaults: [benchmark, scenario: inference, launcher: process, backend: pytorch, _base_, _self_]
+name: minilm
+backend: {{device: cpu, model: sentence-transformers/all-MiniLM-L6-v2, task: feature-extraction, library: transformers}}
+scenario:
+  {{latency: true, duration: {SECONDS}, warmup_runs: 10, input_shapes: {{batch_size: 1, sequence_length: 128}}}}
+"""
+
+
+def seconds_for(*command: object, folder: Path) -> float:
+    start = time.perf_counter()
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return time.perf_counter() - start
+
+
+def ours(engine: str, repeats: int, jobs: int, folder: Path) -> float:
+    overrides = [f"engine={engine}", "device=cpu", f"job.repeats={repeats}", f"job.duration_s={SECONDS}"]
+    seconds = seconds_for(sys.executable, "-m", "pipeline", "-m", *overrides, f"seed=range({jobs})", folder=folder)
+    return seconds - jobs * repeats * SECONDS
+
+
+def peer(command: str, launcher: str, jobs: int, folder: Path) -> float:
+    (folder / "peer.yaml").write_text(PEER_CONFIG)
+    arguments = [command, "--config-dir", folder, "--config-name", "peer", f"launcher={launcher}"]
+    if launcher == "inline":
+        # It refuses to sweep inline, so each job is a command.
+        return sum(seconds_for(*arguments, folder=folder) - SECONDS for _ in range(jobs))
+    return seconds_for(*arguments, "-m", f"backend.seed=range({jobs})", folder=folder) - jobs * SECONDS
+
+
+def further_jobs(rounds: int, peer_command: str | None, folder: Path) -> None:
+    sides: dict[tuple[str, int], Callable[[int], float]] = {
+        (f"ours, {engine}", repeats): lambda jobs, e=engine, r=repeats: ours(e, r, jobs, folder)
+        for engine in ("onnxruntime", "torch")
+        for repeats in (1, 3)
+    }
+    for launcher in ("process", "inline") if peer_command else ():
+        sides[f"optimum-benchmark, torch, {launcher}", 1] = lambda jobs, way=launcher: peer(
+            peer_command, way, jobs, folder
+        )
+    for sweep in sides.values():
+        sweep(1)
+    costs = [{side: (sweep(MANY) - sweep(FEW)) / (MANY - FEW) for side, sweep in sides.items()} for _ in range(rounds)]
+    print("| Tool | Timed processes in a job | Seconds a job | Seconds a process |\n|---|---|---|---|")
+    for name, repeats in sides:
+        cost = statistics.median(each[name, repeats] for each in costs)
+        print(f"| {name} | {repeats} | {cost:.2f} | {cost / repeats:.2f} |")
+
+
+def large_report(rounds: int, folder: Path) -> None:
+    """Copies of a real run, each with its own settings and timings."""
+    source, chance = next(iter(find_records(folder / "outputs"))), random.Random(0)
+    for number in range(1000):
+        record = RunRecord.load(shutil.copytree(source, folder / "many" / str(number)))
+        record.id, size, factor = new_id(), 2 ** (number % 5), chance.lognormvariate(0, 0.3)
+        record.config.update(seed=number // 5, batch_size=size)
+        record.engine.update(batch_size=size)
+        for figures in (record.metrics, *record.processes):
+            figures["latency_p50_ms"] *= size * factor
+            figures["throughput_per_s"] /= factor
+        record.save()
+    times = [seconds_for(sys.executable, "-m", "pipeline", "report", "many", folder=folder) for _ in range(rounds)]
+    print(f"\nA report over 1,000 runs: {statistics.median(times):.1f} s for the whole command")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer", type=os.path.abspath)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        further_jobs(flags.rounds, flags.peer, Path(folder))
+        large_report(flags.rounds, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
