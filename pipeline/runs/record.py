@@ -41,8 +41,8 @@ def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def timestamped(name: str) -> str:
-    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"
+def timestamp() -> str:
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
 
 
 def now() -> str:

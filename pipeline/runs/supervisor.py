@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from pipeline.runs.helpers import Helpers
 from pipeline.runs.log import Capture, RunLog
 from pipeline.runs.messages import Findings, Progress, QuietWanted, RepeatWanted, SliceWanted, StageStarted
 from pipeline.runs.process import Child
-from pipeline.runs.record import LOG_NAME, RunRecord, Section, new_id, sections, timestamped
+from pipeline.runs.record import LOG_NAME, RunRecord, Section, new_id, sections, timestamp
 from pipeline.tracking.store import Destination
 from pipeline.tracking.tracker import TrackingError
 
@@ -49,10 +48,14 @@ class RunRequest:
     #: Said on a timeout, where the user did not set `timeout_s` themselves.
     timeout_cause: str | None = None
     id: str = field(default_factory=new_id)
+    #: A field, so that a copy made a second later names the same folder.
+    stamp: str = field(default_factory=timestamp)
 
-    @cached_property
+    @property
     def folder(self) -> Path:
-        return self.parent_folder / (timestamped(self.id) if self.number is None else f"{self.number:03}_{self.id}")
+        return self.parent_folder / (
+            f"{self.stamp}_{self.id}" if self.number is None else f"{self.number:03}_{self.id}"
+        )
 
 
 def folder_lock(folder: Path) -> FileLock:

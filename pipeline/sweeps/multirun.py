@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from pipeline.analysis.figures import higher_is_better, worst_value
 from pipeline.analysis.text import one_line
+from pipeline.cli.progress import status_lines
 from pipeline.config.check import checked
 from pipeline.config.rules import check_fields
 from pipeline.config.schema import SweepConfig
@@ -98,6 +99,7 @@ class JobRunner:
     helpers: Helpers | None
     _seconds: list[float] = field(default_factory=list)
     _launched: int = 0
+    _shows_progress: bool = field(default_factory=lambda: log.isEnabledFor(logging.INFO))
 
     def __getstate__(self) -> dict[str, Any]:
         # A launcher may move the job to another process, which then starts its own helpers.
@@ -114,6 +116,8 @@ class JobRunner:
         if config["sweep"]["fail_fast"] and any(attempt.glob("*.failed")):
             return worst
         with ExitStack() as stack:
+            if self._shows_progress and not self.helpers:
+                stack.enter_context(status_lines())
             helpers = self.helpers or stack.enter_context(Helpers())
             helpers.import_paths = self.import_paths
             self.sweep.begin(helpers.tracker)

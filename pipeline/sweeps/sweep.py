@@ -15,7 +15,7 @@ from pipeline.analysis.ranking import Report, rank
 from pipeline.config.secrets import Secrets
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.launch import make_folder
-from pipeline.runs.record import RunRecord, SweepRecord, find_records, new_id, now, sections, timestamped
+from pipeline.runs.record import RunRecord, SweepRecord, find_records, new_id, now, sections, timestamp
 from pipeline.runs.supervisor import NOT_UPLOADED, RunRequest, folder_lock
 from pipeline.tracking.store import Destination
 from pipeline.tracking.tracker import Tracker, TrackingError
@@ -38,7 +38,7 @@ class Sweep:
         """`config` needs only `tracking` and `output_dir`."""
         our_id, secrets = new_id(), Secrets.found_in(config)
         record = SweepRecord(id=our_id, kind=kind, overrides=list(overrides))
-        record.folder = root / timestamped(f"{kind}_{our_id}")
+        record.folder = root / f"{timestamp()}_{kind}_{our_id}"
         record.config = sections(secrets.mask_config({key: config[key] for key in ("tracking", "output_dir")}))
         record.environment = sections(describe_environment())
         if destination := Destination.from_config(config):

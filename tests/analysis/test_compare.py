@@ -58,6 +58,7 @@ def test_different_hardware_is_judged_only_when_told_to(command):
     assert compared(command, "base", "new", "--allow-different-hardware")["verdict"] == "same"
 
 
+@pytest.mark.slow
 def test_live_measures_both_sides_again_in_fresh_processes(command, quick):
     write("mine/engine/sleepy.yaml", "_target_: tests.plugins.outside.Slow\ndelay_s: 0")
     for side, delay_s in {"base": 0, "new": 0.02}.items():

@@ -173,3 +173,9 @@ def test_decimal_marks(cells, numbers):
 def test_a_doubtful_decimal_mark():
     with pytest.raises(RequestError, match=r"Row 2 holds 1,234.*data.decimal"):
         find_decimal_mark(enumerate(["7", "1,234"]), comma_is_likely=False)
+
+
+@pytest.mark.parametrize("limit", [1, 4096, 4097, 5000, 6000])
+def test_a_limit_takes_the_first_rows(limit):
+    rows = [[str(number)] for number in range(5000)]
+    assert read(write("in.csv", saved([["text"], *rows])), limit=limit) == (["text"], rows[:limit])

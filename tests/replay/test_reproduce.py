@@ -1,11 +1,14 @@
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pipeline
+from pipeline.replay.restore import Restored
 from pipeline.runs.record import sections
+from pipeline.runs.supervisor import RunRequest
 from tests.makers import BRIEF, STORED, WEIGHT, affine_onnx, mlflow_runs, records, save_onnx
 
 
@@ -25,6 +28,7 @@ def test_a_stored_run_runs_again(command, old):
     assert "on other hardware" in done.stdout
 
 
+@pytest.mark.slow
 def test_from_only_an_mlflow_id(command, quick):
     first = pipeline.run([*quick, "seed=3"])
     shutil.rmtree(first.folder)
@@ -86,9 +90,17 @@ def test_a_stored_config_does_not_choose_where_files_go(command, old, tmp_path):
     old.config.update(
         output_dir=str(theirs), engine_options={"onnxruntime": {"optimized_model_filepath": f"{theirs}/a.onnx"}}
     )
-    old.config.engine["options"] = {"enable_profiling": False, "profile_file_prefix": str(theirs / "trace")}
+    old.config.engine["options"] = {"enable_mem_pattern": False, "profile_file_prefix": str(theirs / "trace")}
     old.config.tracking.update(enabled=True, uri=f"sqlite:///{theirs}/mlflow.db")
     old.save()
     command("reproduce", "run", "tracking=none", "--trust")
     assert [record.status for record in records()] == ["finished"]
     assert not list(theirs.iterdir())
+
+
+def test_predictions_land_in_the_runs_folder_when_the_second_turns(tmp_path):
+    request = RunRequest({"job": {}}, tmp_path)
+    folder = request.folder
+    time.sleep(1)
+    placed = Restored({}, ".csv").placed(request)
+    assert placed.folder == folder == Path(placed.config["job"]["output"]).parent

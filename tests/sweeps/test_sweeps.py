@@ -52,7 +52,7 @@ def test_fail_fast(command, quick):
     assert "Jobs not run after the failure: 2" in done.stderr
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_sweep_runs_only_what_is_missing(command, quick, how, tmp_path):
     stage = "stages.wait={_target_:outside.hang_at,batch_size:3,before:execute}"
     arguments = ["-m", *quick, *FAULTY, stage, "batch_size=1,2,3,4"]
@@ -98,6 +98,7 @@ def test_a_bundled_sweep(command, quick):
 OPTUNA = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.n_jobs=1", "hydra.sweeper.sampler.seed=0"]
 
 
+@pytest.mark.slow
 def test_optuna_gets_the_objective_and_the_worst_value_for_a_failure(command, quick):
     space = ["engine.fault=choice(raise,'')", "batch_size=choice(1,64)", "objective=throughput_per_s"]
     command(*OPTUNA, "hydra.sweeper.n_trials=6", "hydra.sweeper.direction=maximize", *quick, *FAULTY, *space, expect=1)

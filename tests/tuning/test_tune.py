@@ -22,9 +22,8 @@ def embeddings(command, arguments):
     return pyarrow.parquet.read_table("e.parquet")["embedding"].to_pylist()
 
 
-@pytest.mark.parametrize(
-    ("engine", "batch_size"), [("onnxruntime", "1,16"), pytest.param("torch", "16", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "batch_size"), [("onnxruntime", "1,16"), ("torch", "16")])
 def test_the_winner_is_written_registered_and_runs_predict(command, bert, engine, batch_size):
     space = [f"engine={engine}", "precision=fp32", f"batch_size={batch_size}"]
     done = command("tune", "model=files", f"model.path={bert}", *SHORT, *space, "tune.register=mine")
