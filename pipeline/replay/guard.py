@@ -12,7 +12,7 @@ from pipeline.sources.python import TINY
 log = logging.getLogger(__name__)
 
 #: Engine options with one of these words in their name make a runtime write files.
-WRITES_FILES = {"dir", "directory", "path", "file", "filename", "folder", "prefix", "dump", "debug", "context"}
+WRITES_FILES = re.compile(r"path|folder|prefix|dump|debug|context|(?<!pro)file|dir(?!ect(?!ory))", re.IGNORECASE)
 
 
 def require_harmless(config: Mapping[str, Any]) -> None:
@@ -57,7 +57,7 @@ def without_file_options(options: Any, key: str) -> Any:
         return options
     kept = {}
     for name, child in options.items():
-        if WRITES_FILES & set(re.split("[^a-z]", str(name).lower())):
+        if WRITES_FILES.search(str(name)):
             log.warning("Left out %s.%s: a stored config does not choose where files go.", key, name)
         else:
             kept[name] = without_file_options(child, f"{key}.{name}")
