@@ -31,7 +31,7 @@ if engine == "onnxruntime":
     import onnxruntime
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, disabled_optimizers=["SkipLayerNormFusion"])
     call = lambda: session.run(None, feeds)
 else:
     import torch, transformers

@@ -45,7 +45,10 @@ TYPED_OPTIONS = {
     "use_deterministic_compute": bool,
     "config_entries": dict,
     "io_binding": bool,
+    "disabled_optimizers": list,
 }
+# On the CPU the fused kernel takes several times as long as the Add and LayerNormalization that it replaces.
+SLOWER_ON_CPU = ("SkipLayerNormFusion",)
 FUSION_CHOICES = {"auto": "auto", "on": "on", "off": "off", True: "on", False: "off"}
 
 
@@ -153,12 +156,14 @@ class OnnxRuntimeEngine(Engine):
         options = self._session_options(target)
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+        slower = SLOWER_ON_CPU if target.device.type is DeviceType.CPU else ()
         runtime = ort.InferenceSession(
             model,
             options,
             providers=[(provider.name, dict(provider.options)) for provider in providers],
             # Left on, a failure on the GPU moves the session to the CPU with only a log line.
             enable_fallback=False,
+            disabled_optimizers=list(map(str, self.options.get("disabled_optimizers", slower))),
         )
         runtime.disable_fallback()
         if dropped := [provider.name for provider in providers if provider.name not in runtime.get_providers()]:
@@ -184,7 +189,7 @@ class OnnxRuntimeEngine(Engine):
             elif key in NAMED_OPTIONS:
                 enum, members = NAMED_OPTIONS[key]
                 setattr(options, key, getattr(getattr(ort, enum), members[value]))
-            elif key not in ("io_binding", "fusion"):
+            elif key not in ("io_binding", "disabled_optimizers", "fusion"):
                 setattr(options, key, value)
         return options
 

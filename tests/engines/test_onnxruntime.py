@@ -31,6 +31,14 @@ def test_fusion_is_kept_only_if_it_wins_its_race(bert, monkeypatch, threshold, u
     assert built.parity.max_error < 1e-5
 
 
+@pytest.mark.parametrize(("options", "fuses"), [([], False), (["engine.options.disabled_optimizers=[]"], True)])
+def test_the_slow_layer_norm_fusion_is_off_on_the_cpu(bert, options, fuses):
+    model = ["model=files", f"model.path={bert}", "engine=onnxruntime", "device=cpu"]
+    record = pipeline.run([*model, *options, "job.profile=true", "tracking=none", *BRIEF])
+    trace = json.loads((record.folder / "trace.json").read_text())
+    assert any(event["args"].get("op_name") == "SkipLayerNormalization" for event in trace) == fuses
+
+
 def test_a_profile_is_printed_and_traced(command):
     done = command("-m", "model=tiny", "engine=onnxruntime,torch", "job.profile=true", "tracking=none", *BRIEF)
     for record, product in zip(records(), ("MatMul", "addmm"), strict=True):
