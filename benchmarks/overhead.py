@@ -31,7 +31,8 @@ if engine == "onnxruntime":
     import onnxruntime
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options, disabled_optimizers=["SkipLayerNormFusion"])
+    slower = ["SkipLayerNormFusion", "BiasGeluFusion"]
+    session = onnxruntime.InferenceSession(path, options, disabled_optimizers=slower)
     call = lambda: session.run(None, feeds)
 else:
     import torch, transformers

@@ -47,8 +47,8 @@ TYPED_OPTIONS = {
     "io_binding": bool,
     "disabled_optimizers": list,
 }
-# On the CPU the fused kernel takes several times as long as the Add and LayerNormalization that it replaces.
-SLOWER_ON_CPU = ("SkipLayerNormFusion",)
+# On the CPU these kernels take longer than the Add and the operator that they replace: a tenth of an encoder's time.
+SLOWER_ON_CPU = ("SkipLayerNormFusion", "BiasGeluFusion")
 FUSION_CHOICES = {"auto": "auto", "on": "on", "off": "off", True: "on", False: "off"}
 
 
