@@ -2,7 +2,7 @@
 
     python benchmarks/sweep_cost.py [--rounds N] [--peer PATH]
 
-PATH is the `optimum-benchmark` command, best installed in an environment of its own.
+PATH is the `optimum-benchmark` command. Version 0.6.0 needs an environment of its own, with transformers<5 and datasets<5.
 """
 
 import argparse
@@ -22,8 +22,10 @@ from pipeline.runs.record import RunRecord, find_records, new_id
 SECONDS = 2
 FEW, MANY = 2, 5
 PEER_CONFIG = f"""
-defaults: [benchmark, scenario: inference, launcher: process, backend: pytorch, _base_, _self_]
+defaults: [benchmark, scenario: inference, launcher: process, backend: pytorch, _self_]
 name: minilm
+# It skips a job whose working folder already has a result.
+hydra: {{job: {{chdir: true}}}}
 backend: {{device: cpu, model: sentence-transformers/all-MiniLM-L6-v2, task: feature-extraction, library: transformers}}
 scenario:
   {{latency: true, duration: {SECONDS}, warmup_runs: 10, input_shapes: {{batch_size: 1, sequence_length: 128}}}}
@@ -47,9 +49,6 @@ def ours(engine: str, repeats: int, jobs: int, folder: Path) -> float:
 def peer(command: str, launcher: str, jobs: int, folder: Path) -> float:
     (folder / "peer.yaml").write_text(PEER_CONFIG)
     arguments = [command, "--config-dir", folder, "--config-name", "peer", f"launcher={launcher}"]
-    if launcher == "inline":
-        # It refuses to sweep inline, so each job is a command.
-        return sum(seconds_for(*arguments, folder=folder) - SECONDS for _ in range(jobs))
     return seconds_for(*arguments, "-m", f"backend.seed=range({jobs})", folder=folder) - jobs * SECONDS
 
 
