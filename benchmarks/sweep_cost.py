@@ -2,7 +2,7 @@
 
     python benchmarks/sweep_cost.py [--rounds N] [--peer PATH]
 
-PATH is the `optimum-benchmark` command. Version 0.6.0 needs an environment of its own, with transformers<5 and datasets<5.
+PATH is the `optimum-benchmark` command. Version 0.6.0 needs its own environment: transformers<5, datasets<5.
 """
 
 import argparse
