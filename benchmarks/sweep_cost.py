@@ -48,8 +48,8 @@ def ours(engine: str, repeats: int, jobs: int, folder: Path) -> float:
 
 def peer(command: str, launcher: str, jobs: int, folder: Path) -> float:
     (folder / "peer.yaml").write_text(PEER_CONFIG)
-    arguments = [command, "--config-dir", folder, "--config-name", "peer", f"launcher={launcher}"]
-    return seconds_for(*arguments, "-m", f"backend.seed=range({jobs})", folder=folder) - jobs * SECONDS
+    arguments = [command, "--config-dir", folder, "--config-name", "peer", "-m", f"launcher={launcher}"]
+    return seconds_for(*arguments, f"backend.seed=range({jobs})", folder=folder) - jobs * SECONDS
 
 
 def further_jobs(rounds: int, peer_command: str | None, folder: Path) -> None:
