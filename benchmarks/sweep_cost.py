@@ -6,21 +6,23 @@ PATH is the `optimum-benchmark` command. Version 0.6.0 needs its own environment
 """
 
 import argparse
+import itertools
 import os
 import random
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from pathlib import Path
 
 from pipeline.runs.record import RunRecord, find_records, new_id
 
 SECONDS = 2
-FEW, MANY = 2, 5
+JOBS = 5
 PEER_CONFIG = f"""
 defaults: [benchmark, scenario: inference, launcher: process, backend: pytorch, _self_]
 name: minilm
@@ -40,34 +42,36 @@ def seconds_for(*command: object, folder: Path) -> float:
     return time.perf_counter() - start
 
 
-def ours(engine: str, repeats: int, jobs: int, folder: Path) -> float:
-    overrides = [f"engine={engine}", "device=cpu", f"job.repeats={repeats}", f"job.duration_s={SECONDS}"]
-    seconds = seconds_for(sys.executable, "-m", "pipeline", "-m", *overrides, f"seed=range({jobs})", folder=folder)
-    return seconds - jobs * repeats * SECONDS
+def job_seconds(command: list[object], announcement: str, folder: Path) -> list[float]:
+    """From the line that announces a job to the next such line. The first job pays for imports, and is left out."""
+    lines = []
+    with subprocess.Popen(
+        list(map(str, command)), cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as sweep:
+        lines += ((time.perf_counter(), line) for line in sweep.stdout)
+    starts = [when for when, line in lines if re.search(announcement, line)]
+    if sweep.returncode or len(starts) != JOBS:
+        sys.exit("".join(line for _, line in lines))
+    return [later - earlier for earlier, later in itertools.pairwise(starts[1:])]
 
 
-def peer(command: str, launcher: str, jobs: int, folder: Path) -> float:
+def further_jobs(rounds: int, peer: str | None, folder: Path) -> None:
+    sides = {}
+    for engine, repeats in itertools.product(("onnxruntime", "torch"), (1, 3)):
+        overrides = [f"engine={engine}", "device=cpu", f"job.repeats={repeats}", f"job.duration_s={SECONDS}"]
+        command = [sys.executable, "-m", "pipeline", "-m", *overrides, f"seed=range({JOBS})"]
+        sides[f"ours, {engine}", repeats] = command, rf"^\[\d+/{JOBS}\]"
     (folder / "peer.yaml").write_text(PEER_CONFIG)
-    arguments = [command, "--config-dir", folder, "--config-name", "peer", "-m", f"launcher={launcher}"]
-    return seconds_for(*arguments, f"backend.seed=range({jobs})", folder=folder) - jobs * SECONDS
-
-
-def further_jobs(rounds: int, peer_command: str | None, folder: Path) -> None:
-    sides: dict[tuple[str, int], Callable[[int], float]] = {
-        (f"ours, {engine}", repeats): lambda jobs, e=engine, r=repeats: ours(e, r, jobs, folder)
-        for engine in ("onnxruntime", "torch")
-        for repeats in (1, 3)
-    }
-    for launcher in ("process", "inline") if peer_command else ():
-        sides[f"optimum-benchmark, torch, {launcher}", 1] = lambda jobs, way=launcher: peer(
-            peer_command, way, jobs, folder
-        )
-    for sweep in sides.values():
-        sweep(1)
-    costs = [{side: (sweep(MANY) - sweep(FEW)) / (MANY - FEW) for side, sweep in sides.items()} for _ in range(rounds)]
+    for launcher in ("process", "inline") if peer else ():
+        overrides = [f"launcher={launcher}", f"backend.seed=range({JOBS})"]
+        command = [peer, "--config-dir", folder, "--config-name", "peer", "-m", *overrides]
+        sides[f"optimum-benchmark, torch, {launcher}", 1] = command, r"#\d+ : "
+    seconds = defaultdict(list)
+    for _, side in itertools.product(range(rounds), sides):
+        seconds[side] += job_seconds(*sides[side], folder)
     print("| Tool | Timed processes in a job | Seconds a job | Seconds a process |\n|---|---|---|---|")
-    for name, repeats in sides:
-        cost = statistics.median(each[name, repeats] for each in costs)
+    for (name, repeats), taken in seconds.items():
+        cost = statistics.median(taken) - repeats * SECONDS
         print(f"| {name} | {repeats} | {cost:.2f} | {cost / repeats:.2f} |")
 
 
