@@ -1,5 +1,6 @@
 """Small real models, and ways to look at what a run left behind."""
 
+import signal
 import socket
 import statistics
 import string
@@ -155,7 +156,12 @@ def wait_until(condition, seconds=120):
 
 def start(*arguments):
     """The real command, left running."""
-    return subprocess.Popen([sys.executable, "-m", "pipeline", *map(str, arguments)], stderr=subprocess.DEVNULL)
+    return subprocess.Popen(
+        [sys.executable, "-m", "pipeline", *map(str, arguments)],
+        stderr=subprocess.DEVNULL,
+        # A test run started in the background ignores Ctrl-C, and would pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def processes_in(folder):
