@@ -11,6 +11,7 @@ import pipeline
 from tests.makers import BRIEF, PLUGINS, mlflow_runs, records
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_one_table_and_lands_in_mlflow(command):
     arguments = ["model=tiny", "engine=torch,onnxruntime", "device=cpu", "batch_size=3", "tracking.tags.team=[b]ml"]
     lines = command("-m", *arguments, *BRIEF, "job.repeats=2").stdout.splitlines()

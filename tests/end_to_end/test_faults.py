@@ -31,6 +31,7 @@ def test_the_traceback_is_only_in_the_log(command, quick, net):
     assert "Traceback" in (records()[0].folder / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_dying_worker_fails_its_run_and_no_other(command, quick, store, tmp_path):
     command("-m", *quick, *FAULTY, "engine.fault=raise,segfault,kill,null", expect=1)
     *failed, fine = records()

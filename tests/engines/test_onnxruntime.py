@@ -39,6 +39,7 @@ def test_the_slow_layer_norm_fusion_is_off_on_the_cpu(bert, options, fuses):
     assert any(event["args"].get("op_name") == "SkipLayerNormalization" for event in trace) == fuses
 
 
+@pytest.mark.slow
 def test_a_profile_is_printed_and_traced(command):
     done = command("-m", "model=tiny", "engine=onnxruntime,torch", "job.profile=true", "tracking=none", *BRIEF)
     for record, product in zip(records(), ("MatMul", "addmm"), strict=True):

@@ -38,6 +38,7 @@ def test_from_only_an_mlflow_id(command, quick):
     assert "NEW takes" in command("compare", first.run_id, new.id).stdout
 
 
+@pytest.mark.slow
 def test_a_changed_model_is_refused_until_a_copy_is_named(command, old):
     shutil.move("net.onnx", "moved.onnx")
     affine_onnx("net.onnx", weight=WEIGHT + 1)

@@ -46,13 +46,15 @@ def test_a_missing_device_is_a_failure(command, quick):
     assert [record.status for record in records()] == ["failed", "finished"]
 
 
+@pytest.mark.slow
 def test_fail_fast(command, quick):
     done = command("-m", *quick, *FAULTY, "engine.fault=null,raise,null,null", "sweep.fail_fast=true", expect=1)
     assert [record.status for record in records()] == ["finished", "failed"]
     assert "Jobs not run after the failure: 2" in done.stderr
 
 
-@pytest.mark.parametrize("how", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_sweep_runs_only_what_is_missing(command, quick, how, tmp_path):
     stage = "stages.wait={_target_:outside.hang_at,batch_size:3,before:execute}"
     arguments = ["-m", *quick, *FAULTY, stage, "batch_size=1,2,3,4"]
@@ -70,6 +72,7 @@ def test_an_interrupted_sweep_runs_only_what_is_missing(command, quick, how, tmp
     assert "already done" not in command(*arguments).stderr
 
 
+@pytest.mark.slow
 def test_resume_takes_a_wider_grid_but_not_a_changed_model(quick, net):
     def ids(sizes):
         return [run.id for run in pipeline.sweep([*quick, "tracking=none", "sweep.resume=true", f"batch_size={sizes}"])]
@@ -112,6 +115,7 @@ def test_a_sweeper_that_faces_the_wrong_way_is_refused(command, quick):
     assert "hydra.sweeper.direction=maximize" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_launcher_that_moves_jobs_to_other_processes(command, quick):
     done = command(
         "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *quick, "tracking=none", "batch_size=1,2,3"

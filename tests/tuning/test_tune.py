@@ -47,6 +47,7 @@ def test_the_winner_is_written_registered_and_runs_predict(command, bert, engine
     assert "input_ids" in Model.load(manifest).signature.inputs.input_names()
 
 
+@pytest.mark.slow
 def test_best_yaml_holds_the_winner(command, quick):
     done = command("tune", *quick, *SHORT, "engine=onnxruntime", "precision=fp32", "batch_size=1,256", "tracking=none")
     (best,) = Path("outputs").glob("*/best.yaml")
@@ -62,6 +63,7 @@ def test_a_limit_that_nothing_keeps(command, quick):
     assert not list(Path("outputs").glob("*/best.yaml"))
 
 
+@pytest.mark.slow
 def test_a_build_that_misses_the_gate_cannot_win(command, bert):
     space = ["engine=onnxruntime", "precision=fp32,int8", "batch_size=4", "parity.min_cosine=1", "tracking=none"]
     done = command("tune", "model=files", f"model.path={bert}", *SHORT, *space)
