@@ -16,13 +16,18 @@ if TYPE_CHECKING:
     from pipeline.devices.device import Device as Device
     from pipeline.devices.device import DeviceId as DeviceId
     from pipeline.devices.device import DeviceType as DeviceType
+    from pipeline.engines.base import DeviceFacts as DeviceFacts
     from pipeline.engines.base import Engine as Engine
     from pipeline.engines.base import OperatorTime as OperatorTime
     from pipeline.engines.base import Session as Session
     from pipeline.engines.base import Target as Target
+    from pipeline.engines.placement import Placement as Placement
+    from pipeline.engines.providers import CoreMLExecutionProvider as CoreMLExecutionProvider
     from pipeline.engines.providers import CPUExecutionProvider as CPUExecutionProvider
     from pipeline.engines.providers import CUDAExecutionProvider as CUDAExecutionProvider
     from pipeline.engines.providers import ExecutionProviderDispatch as ExecutionProviderDispatch
+    from pipeline.engines.providers import TensorrtExecutionProvider as TensorrtExecutionProvider
+    from pipeline.engines.providers import WebGpuExecutionProvider as WebGpuExecutionProvider
     from pipeline.engines.registry import EngineType as EngineType
     from pipeline.errors import PipelineError as PipelineError
     from pipeline.errors import RequestError as RequestError
@@ -44,8 +49,16 @@ _EXPORTS = {
     "build.builder": ["GraphBuilder"],
     "build.graph": ["Graph"],
     "devices.device": ["Device", "DeviceId", "DeviceType"],
-    "engines.base": ["Engine", "OperatorTime", "Session", "Target"],
-    "engines.providers": ["CPUExecutionProvider", "CUDAExecutionProvider", "ExecutionProviderDispatch"],
+    "engines.base": ["DeviceFacts", "Engine", "OperatorTime", "Session", "Target"],
+    "engines.providers": [
+        "CPUExecutionProvider",
+        "CUDAExecutionProvider",
+        "CoreMLExecutionProvider",
+        "TensorrtExecutionProvider",
+        "WebGpuExecutionProvider",
+        "ExecutionProviderDispatch",
+    ],
+    "engines.placement": ["Placement"],
     "engines.registry": ["EngineType"],
     "errors": ["PipelineError", "RequestError", "RunError"],
     "jobs.base": ["Job"],

@@ -39,6 +39,10 @@ class ConversionError(RunError):
     """The model could not be turned into the engine's format."""
 
 
+class PlacementError(ConversionError):
+    """The engine put none of the model on the device."""
+
+
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lowercase = {option.lower(): option for option in known}
     matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)

@@ -1,12 +1,14 @@
 """The three bundled stages. A stage is any callable that takes the run's context."""
 
 import logging
+from dataclasses import asdict
 
 from pipeline.build.builder import GraphBuilder, prove_it_opens
 from pipeline.build.inputs import InputHints
 from pipeline.config.targets import instantiate
 from pipeline.devices.choice import DeviceRequest
 from pipeline.devices.cpu import usable_cores
+from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Engine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import RequestError
@@ -45,6 +47,7 @@ def build(context: RunContext) -> None:
     record, target = context.record, built.target
     prove_it_opens(built)
     record.device.update(resolved=str(target.device), name=built.device.name, reason=built.device.reason)
+    record.device.update({key: value for key, value in asdict(built.device.facts).items() if value is not None})
     record.engine.update(
         name=built.engine.name,
         version=built.engine.version(),
@@ -52,6 +55,12 @@ def build(context: RunContext) -> None:
         precision=target.precision,
         threads=target.threads,
     )
+    if built.operators:
+        record.engine.update(operators=sections(asdict(built.operators)))
+    if target.device.type is DeviceType.CUDA and (tf32 := built.engine.uses_tf32(target)) is not None:
+        record.engine.update(tf32=tf32)
+    if built.device.facts.software:
+        log.warning("%s is a software adapter, so these timings say nothing about a GPU.", built.device.name)
     record.build.update(sections(built.notes), cache_hit=built.cache_hit)
     if built.parity:
         record.build.update(parity=Section(built.parity.to_record()))

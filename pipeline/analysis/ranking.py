@@ -19,7 +19,16 @@ from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfin
 from pipeline.analysis.text import FIGURES, Column, figure, metric, one_line
 from pipeline.runs.record import RunRecord
 
-TABLE_FIGURES = ("p50 ms", "p99 ms", "rows/s", "peak MB", "accuracy", "parity")
+TABLE_FIGURES = ("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity")
+TABLE_METRICS = (
+    LATENCY,
+    THROUGHPUT,
+    "latency_p99_ms",
+    "peak_rss_mb",
+    "peak_device_mb",
+    "energy_per_row_mj",
+    "accuracy",
+)
 NAMED_TIES = 3
 
 
@@ -58,7 +67,7 @@ class Group:
         """Headers, cells, and the headers of the numeric columns."""
         runs = [row.run for row in self.rows]
         figures: dict[str, Column] = {name: FIGURES[name] for name in TABLE_FIGURES}
-        if self.objective not in (LATENCY, THROUGHPUT, "latency_p99_ms", "peak_rss_mb", "accuracy"):
+        if self.objective not in TABLE_METRICS:
             figures[self.objective] = metric(self.objective)
         figures = {name: show for name, show in figures.items() if any(show(run) != "-" for run in runs)}
         settings = [key for key in self.rows[0].labels if len({row.labels[key] for row in self.rows}) > 1]

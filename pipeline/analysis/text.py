@@ -69,6 +69,8 @@ FIGURES: dict[str, Column] = {
     "first ms": metric("first_call_ms"),
     "rows/s": metric("throughput_per_s"),
     "peak MB": metric("peak_rss_mb"),
+    "device MB": metric("peak_device_mb"),
+    "mJ/row": metric("energy_per_row_mj"),
     "accuracy": metric("accuracy"),
     "macro F1": metric("macro_f1"),
     "compile s": metric("compile_s"),

@@ -1,15 +1,20 @@
 """A finished build: everything a fresh process needs to open the graph, with no conversion left to do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity
 from pipeline.devices.choice import DeviceChoice
-from pipeline.engines.base import Engine, Target
+from pipeline.devices.device import DeviceType
+from pipeline.engines.base import Engine, Session, Target
+from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError
-from pipeline.models.model import Model, TensorSpec
+from pipeline.models.model import Format, Model, TensorSpec
+from pipeline.runs.process import in_fresh_process
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Build:
     parity: Parity | None = None
     #: What the conversion decided, for the record.
     notes: Mapping[str, Any] = field(default_factory=dict)
+    operators: Placement | None = None
 
     def identity(self) -> list[Any]:
         """Everything that decides this build's answers."""
@@ -33,7 +39,7 @@ class Build:
         return [self.model.sha256, self.model.headless, runtime, target.precision, target.device.type]
 
     def open(self, metadata: Any = None) -> Graph:
-        return Graph(self.engine.open(self.model, self.target), self.inputs, self.target, self.engine.name, metadata)
+        return self._graph(self.engine.open(self.model, self.target), self.target, metadata)
 
     def open_streams(self, count: int) -> list[Graph]:
         """Graphs that can run at the same time, sharing the build's threads."""
@@ -42,5 +48,33 @@ class Build:
                 f"{self.target.threads} threads do not divide among {count} streams. Set threads to a multiple."
             )
         target = replace(self.target, threads=self.target.threads // count)
-        sessions = self.engine.open_streams(self.model, target, count)
-        return [Graph(session, self.inputs, target, self.engine.name) for session in sessions]
+        return [self._graph(session, target) for session in self.engine.open_streams(self.model, target, count)]
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.target.device.type is not DeviceType.CPU
+
+    @property
+    def prepares_each_shape(self) -> bool:
+        """Accelerators pick or compile their kernels, and grow their memory, when they first meet a shape."""
+        return self.engine.compiles_on_call or self.is_accelerated
+
+    def apart_if_exclusive(self, function: Callable[..., T], *args: Any) -> T:
+        """For a call that opens this build before the job does, which on a TPU would lock the job out."""
+        if self.engine.is_exclusive(self.target.device):
+            return in_fresh_process(function, *args, threads=self.target.threads)
+        return function(*args)
+
+    def _graph(self, session: Session, target: Target, metadata: Any = None) -> Graph:
+        return Graph(session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices())
+
+    def _indices(self) -> dict[str, range]:
+        """Past the end of a table, CUDA dies for the rest of the process, and WebGPU and XLA read some other row."""
+        if self.engine.checks_indices and not self.is_accelerated:
+            return {}
+        counts_backwards = self.model.format is Format.ONNX
+        return {
+            spec.name: range(-spec.value_limit if counts_backwards else 0, spec.value_limit)
+            for spec in self.inputs
+            if spec.value_limit and not spec.limit_is_a_guess
+        }

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.build.build import Build
@@ -12,12 +13,19 @@ from pipeline.build.inputs import complete_specs
 from pipeline.build.samples import GivenSamples, Samples, SyntheticSamples
 from pipeline.build.settings import BuildSettings
 from pipeline.cache.store import cached_fact, key_of
-from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device
+from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device, device_choices
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Engine, Target
 from pipeline.engines.registry import engines_for
-from pipeline.errors import ConversionError, PipelineError, RequestError, UnavailableError, UnsupportedError
+from pipeline.errors import (
+    ConversionError,
+    PipelineError,
+    PlacementError,
+    RequestError,
+    UnavailableError,
+    UnsupportedError,
+)
 from pipeline.models.model import TORCH_FORMATS, Format, Model
 from pipeline.models.reader import PathLike, read_model
 from pipeline.sources.local import CacheSource, store_buffer
@@ -51,10 +59,11 @@ class GraphBuilder:
         self._samples, self._has_data = samples, from_data
         return self
 
-    def use_device(self, device: Device | DeviceRequest | str) -> Self:
+    def use_device(self, device: Device | DeviceRequest | str, allow_software: bool = False) -> Self:
         if isinstance(device, str):
             device = DeviceRequest(device) if device in ("auto", "gpu") else Device.parse(device)
-        self._device = DeviceRequest(device.type, device.index) if isinstance(device, Device) else device
+        request = DeviceRequest(device.type, device.index) if isinstance(device, Device) else device
+        self._device = replace(request, allow_software=allow_software or request.allow_software)
         return self
 
     def use_cpu(self) -> Self:
@@ -91,7 +100,7 @@ class GraphBuilder:
             engines[0].require_installed()
             engines[0].check_options()
         if engines[0].providers:
-            self._choose_device(engines[0])
+            choose_device(self._request_for(engines[0]), engines[:1])
         elif self._device.type != "auto":
             choose_device(self._device, engines)
 
@@ -126,24 +135,34 @@ class GraphBuilder:
             engine.providers = self._providers or engine.providers
         return [engine for engine in engines if engine.takes_providers or not engine.providers] or engines
 
-    def _choose_device(self, engine: Engine) -> DeviceChoice:
-        implied = engine.provider_device()
+    def _request_for(self, engine: Engine) -> DeviceRequest:
+        asked, implied = self._device, engine.provider_device()
         if implied is None:
-            return choose_device(self._device, [engine])
-        if self._device != DeviceRequest() and implied not in self._device.candidates():
-            raise RequestError(f"The first provider runs on {implied}, but the device is {self._device}. Drop one.")
-        return choose_device(DeviceRequest(implied.type, implied.index), [engine])
+            return asked
+        if (asked.type, asked.index) != ("auto", 0) and implied not in asked.candidates():
+            raise RequestError(f"The first provider runs on {implied}, but the device is {asked}. Drop one.")
+        return replace(asked, type=implied.type, index=implied.index)
 
     def _build_on(self, engine: Engine, model: Model, reason: str) -> Build:
-        settings = self._settings
         if not takes(engine, model.format):
             able = [other.name for other in engines_for(None) if takes(other, model.format)]
             raise UnsupportedError(
                 f"{engine.name} cannot run {model.name}, whose format is {model.format}. "
                 f"Use engine={' or '.join(able)}."
             )
-        device = self._choose_device(engine)
+        misfits: list[PipelineError] = []
+        for device in device_choices(self._request_for(engine), [engine]):
+            try:
+                why = " ".join([device.reason, *map(str, misfits)])
+                return self._build_at(replace(device, reason=why), engine, model, reason)
+            except (UnsupportedError, PlacementError) as misfit:
+                misfits.append(misfit)
+        raise misfits[0]
+
+    def _build_at(self, device: DeviceChoice, engine: Engine, model: Model, reason: str) -> Build:
+        settings = self._settings
         engine.check_options()
+        engine.check_device(device.device)
         threads = usable_cores() if settings.threads == "auto" else int(settings.threads)
         target = Target(device.device, _precision(settings.precision, model, engine, device.device), threads)
         inputs = complete_specs(model, settings.hints)
@@ -176,8 +195,9 @@ def takes(engine: Engine, model_format: Format) -> bool:
 
 def prove_it_opens(build: Build) -> None:
     """Open the graph once, so that a model the engine rejects fails in the build stage."""
-    key = key_of("opens", build.identity(), build.device)
-    cached_fact(key, lambda: build.open().close())
+    # On an accelerator, and for an engine that compiles, the gate has just done so.
+    if not (build.is_accelerated or build.engine.compiles):
+        cached_fact(key_of("opens", build.identity(), build.device), lambda: build.open().close())
 
 
 def _auto_reason(passed_over: list[PipelineError]) -> str:

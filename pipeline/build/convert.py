@@ -43,7 +43,7 @@ def convert(build: Build, settings: BuildSettings, samples: Callable[[], Samples
     if is_onnx and is_recast and target.precision == "int8":
         build = to_int8(build, gate(), limits)
     elif is_onnx and is_recast and target.precision == "fp16" and engine.needs_fp16_file:
-        build = rewritten(build, "fp16", _to_fp16)
+        build = rewritten(fusion.fused(build) if engine.fusion == "on" else build, "fp16", _to_fp16)
     elif is_onnx and engine.fusion == "on":
         build = fusion.fused(build)
     elif is_exported and engine.fusion == "auto" and not lowered and fusion.could_gain(build):
@@ -56,15 +56,17 @@ def convert(build: Build, settings: BuildSettings, samples: Callable[[], Samples
     is_altered = is_rewritten or is_recast or engine.compiles or target.device != Device.cpu()
     if not is_altered and not (is_exported and has_data):
         return build
-    parity = gate().measure(build)
+    parity, operators = gate().measure(build), gate().placement(build)
     kept = build.notes.get("int8", {}).get("float_layers")
     what = f"{source.name} on {engine.name} at {target.precision}"
+    if operators:
+        operators.enforce(what, target.device, engine.strict)
     parity.enforce(limits, f"{what}, even with {len(kept)} layers in float," if kept else what, lowered)
     notes = {**build.notes, "export_parity": plain.parity.to_record()} if plain.parity else build.notes
     if gate().compile_s:
         notes = {**notes, "compile_s": gate().compile_s}
     cache_hit = build.cache_hit if is_exported or is_rewritten else engine.compiles and not gate().ran
-    return replace(build, parity=parity, notes=notes, cache_hit=cache_hit)
+    return replace(build, parity=parity, notes=notes, cache_hit=cache_hit, operators=operators)
 
 
 def _reference(plain: Build) -> Build:

@@ -73,9 +73,9 @@ def derived_model(source: Model, path: Path, key: str) -> Model:
     """The ONNX file at `path`, keeping the limits that only its source knows."""
     known = {spec.name: spec for spec in source.inputs}
     inputs = tuple(
-        replace(
-            spec, value_limit=known[spec.name].value_limit or spec.value_limit, max_length=known[spec.name].max_length
-        )
+        replace(known[spec.name], dtype=spec.dtype, shape=spec.shape)
+        if known[spec.name].value_limit
+        else replace(spec, max_length=known[spec.name].max_length)
         for spec in describe_onnx(path).inputs
     )
     return replace(source, format=Format.ONNX, path=path, files=(path,), sha256=key, inputs=inputs, factory=None)

@@ -1,7 +1,8 @@
 """Compare a build with its reference, on the rows and at the batch size that the run will have."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.build.parity import Parity, compare
@@ -9,6 +10,7 @@ from pipeline.build.samples import Samples
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.devices.cpu import cpu_flags
 from pipeline.devices.device import Device
+from pipeline.engines.placement import Placement
 from pipeline.errors import RunError
 from pipeline.models.model import Arrays
 
@@ -33,15 +35,21 @@ class Gate:
         return key_of(GATE_VERSION, self.reference.identity(), self.samples.identity(), self.calibrated, cpu_flags())
 
     def measure(self, build: Build) -> Parity:
-        key = key_of("parity", self.identity(), build.identity(), build.device.name)
-        return Parity(**cached_fact(key, lambda: self._compare(build).to_record()))
+        return Parity(**self._verdict(build)["parity"])
 
-    def _compare(self, build: Build) -> Parity:
+    def placement(self, build: Build) -> Placement | None:
+        found = self._verdict(build)["operators"]
+        return Placement(**found) if found else None
+
+    def _verdict(self, build: Build) -> dict[str, Any]:
+        key = key_of("verdict", self.identity(), build.identity(), build.device.name, build.device.facts.driver)
+        return cached_fact(key, lambda: self._compare(build))
+
+    def _compare(self, build: Build) -> dict[str, Any]:
         self.ran, cases = True, self._cases
-        with build.open() as graph:
-            actual = [self.samples.answer(feeds, graph.run(feeds)) for feeds, _ in cases]
-            self.compile_s = graph.compile_s
-        return compare([expected for _, expected in cases], actual, self.samples.origin, self.samples.classifies)
+        actual, operators, self.compile_s = build.apart_if_exclusive(_try, build, self.samples, [f for f, _ in cases])
+        parity = compare([expected for _, expected in cases], actual, self.samples.origin, self.samples.classifies)
+        return {"parity": parity.to_record(), "operators": operators and asdict(operators)}
 
     @cached_property
     def _cases(self) -> list[tuple[Arrays, Arrays]]:
@@ -57,3 +65,9 @@ class Gate:
         if refusal and not cases:
             raise refusal
         return cases
+
+
+def _try(build: Build, samples: Samples, batches: list[Arrays]) -> tuple[list[Arrays], Placement | None, float | None]:
+    with build.open() as graph:
+        answers = [samples.answer(feeds, graph.run(feeds)) for feeds in batches]
+        return answers, graph.locate_operators(batches[0]) if build.is_accelerated else None, graph.compile_s

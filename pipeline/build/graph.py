@@ -10,21 +10,33 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.build.inputs import InputHints, batch_size_of, numpy_dtype, synthetic_inputs
 from pipeline.devices.device import Device
 from pipeline.engines.base import Session, Target
+from pipeline.engines.placement import Placement
 from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
 from pipeline.models.model import BATCH, Arrays, TensorSpec
 
 
 class Graph:
     def __init__(
-        self, session: Session, inputs: Sequence[TensorSpec], target: Target, engine: str, metadata: Any = None
+        self,
+        session: Session,
+        inputs: Sequence[TensorSpec],
+        target: Target,
+        engine: str,
+        metadata: Any = None,
+        operators: Placement | None = None,
+        indices: Mapping[str, range] | None = None,
     ) -> None:
+        """`indices` has the valid values of inputs that the engine would not check."""
         self._session: Session | None = session
         self._outputs = tuple(session.outputs)
         self.inputs = tuple(session.inputs or inputs)
         self.device: Device = target.device
         self.precision = target.precision
         self.threads = session.threads or target.threads
-        self.placement = dict(session.placement)
+        #: On an accelerator, the kinds of operator that run there and on the CPU.
+        self.operators = operators
+        self.placement = dict(session.placement or (operators.counts(target.device) if operators else {}))
+        self._indices = indices or {}
         self.engine = engine
         self.metadata = metadata
 
@@ -66,7 +78,20 @@ class Graph:
                 raise RequestError(f"The model has no input '{name}'. {suggest(name, names)}")
         if missing := [str(spec) for spec in self.inputs if spec.name not in feeds]:
             raise RequestError(f"Inputs are missing: {'; '.join(missing)}.")
-        return partial(self._session.run, {spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs})
+        arrays = {spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs}
+        for name, valid in self._indices.items():
+            if (outside := (arrays[name] < valid.start) | (arrays[name] >= valid.stop)).any():
+                value = arrays[name][outside].flat[0]
+                raise RunError(f"'{name}' holds {value}, but the model's table has {valid.stop} rows.")
+        return partial(self._session.run, arrays)
+
+    def locate_operators(self, feeds: Mapping[str, ArrayLike]) -> Placement | None:
+        """Ask the engine where a call on `feeds` runs."""
+        assert self._session is not None
+        return self._session.operators({spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs})
+
+    def device_bytes(self) -> int | None:
+        return self._session.device_bytes() if self._session else None
 
     def close(self) -> None:
         if self._session is not None:

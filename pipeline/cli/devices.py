@@ -3,14 +3,16 @@
 import argparse
 import itertools
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from pipeline.cli.terminal import print_table
-from pipeline.devices.choice import open_device
+from pipeline.devices.choice import listed_names, open_device
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine
+from pipeline.engines.onnxruntime_package import wheel_clash
 from pipeline.engines.registry import bundled_engines
 from pipeline.errors import UnavailableError, UnsupportedError
 
@@ -25,6 +27,8 @@ class Cell:
     name: str | None = None
     #: The cause and the fix.
     reason: str | None = None
+    #: It needs device.allow_software=true.
+    software: bool = False
 
 
 def main(arguments: list[str]) -> int:
@@ -33,6 +37,8 @@ def main(arguments: list[str]) -> int:
     as_json = parser.parse_args(arguments).json
     engines = bundled_engines()
     rows = list(_rows(engines))
+    if clash := wheel_clash():
+        print(f"warning: {clash}", file=sys.stderr)
     if as_json:
         print(json.dumps([asdict(cell) for row in rows for cell in row], indent=2))
         return 0
@@ -41,28 +47,30 @@ def main(arguments: list[str]) -> int:
     for row in rows:
         for reason in dict.fromkeys(cell.reason for cell in row if cell.supported and not cell.available):
             print(f"{row[0].device}, {' and '.join(cell.engine for cell in row if cell.reason == reason)}: {reason}")
-        if not any(cell.supported for cell in row):
-            print(f"{row[0].device}: No bundled engine runs on it. Use device=auto.")
+        if any(cell.software for cell in row):
+            print(f"{row[0].device}: A software adapter. It needs device.allow_software=true, and auto never takes it.")
     return 0
 
 
 def _rows(engines: list[Engine]) -> Iterator[list[Cell]]:
     for kind in DeviceType:
+        names = dict(enumerate(listed_names(kind)))
         for index in itertools.count():
-            row = [_cell(engine, Device(kind, index)) for engine in engines]
-            found = any(cell.available for cell in row)
+            row = [_cell(engine, Device(kind, index), names.get(index)) for engine in engines]
+            found = index in names or any(cell.available for cell in row)
             if found or index == 0:
                 yield row
             if not found:
                 break
 
 
-def _cell(engine: Engine, device: Device) -> Cell:
+def _cell(engine: Engine, device: Device, listed_as: str | None) -> Cell:
     try:
-        return Cell(str(device), engine.name, available=True, name=open_device(engine, device))
+        name = open_device(engine, device)
+        return Cell(str(device), engine.name, available=True, name=name, software=engine.facts(device).software)
     except (UnavailableError, UnsupportedError) as refusal:
         supported = isinstance(refusal, UnavailableError)
-        return Cell(str(device), engine.name, available=False, supported=supported, reason=str(refusal))
+        return Cell(str(device), engine.name, available=False, supported=supported, name=listed_as, reason=str(refusal))
 
 
 def _table_row(row: list[Cell]) -> list[str]:

@@ -9,6 +9,7 @@ from pipeline.analysis.labels import describe
 from pipeline.analysis.ranking import Report
 from pipeline.analysis.text import FIGURES, SETTINGS, figure
 from pipeline.cli.terminal import print_table, short_path
+from pipeline.engines.placement import listed
 from pipeline.runs.record import RunRecord, SweepRecord
 
 #: A longer table is cut on the terminal, and whole in the files.
@@ -103,8 +104,23 @@ def _print_details(record: RunRecord) -> None:
         counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "resumed")}
         notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
         print(f"Wrote {short_path(Path(record.data.output))}: {metrics.rows:,} rows{notes}")
-    if record.device.get("reason", "requested") != "requested":
-        print(f"Device: {record.device.name}, chosen by {record.device.requested} (`pipeline devices` says why)")
+    _print_device(record)
+
+
+def _print_device(record: RunRecord) -> None:
+    device, engine = record.device, record.engine
+    facts = ["in software"] if device.get("software") else []
+    facts += [f"driver {device.driver}"] if "driver" in device else []
+    facts += [f"TF32 {'on' if engine.tf32 else 'off'}"] if "tf32" in engine else []
+    if not device.get("resolved", "cpu").startswith("cpu"):
+        facts += ["copies to and from it are timed"] if engine.get("copies_timed") else []
+    if device.get("reason", "requested") != "requested":
+        facts.append(f"chosen by {device.requested} (`pipeline devices` says why)")
+    if facts:
+        print(f"Device: {', '.join([device.name, *facts])}")
+    if operators := engine.get("operators"):
+        for where, kinds in ((device.resolved, operators.device), ("the CPU", operators.cpu)):
+            print(f"Operators on {where}: {sum(kinds.values())}{f' ({listed(kinds)})' if kinds else ''}")
 
 
 def _print_profile(record: RunRecord, label: str) -> None:

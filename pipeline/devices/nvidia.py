@@ -1,28 +1,101 @@
-"""NVIDIA GPUs as the driver lists them, whichever packages are installed."""
+"""NVIDIA GPUs as the driver lists them, whichever runtimes are installed."""
 
+import ctypes
 import functools
-import subprocess
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
-@functools.cache
-def nvidia_gpus() -> list[dict[str, str]]:
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+@dataclass(frozen=True)
+class Card:
+    """One GPU, through NVML. A reading that the card or a container withholds is None."""
+
+    handle: Any
+
+    @property
+    def name(self) -> str | None:
+        return _ask(lambda nvml: str(nvml.nvmlDeviceGetName(self.handle)))
+
+    @property
+    def uuid(self) -> str | None:
+        return _ask(lambda nvml: str(nvml.nvmlDeviceGetUUID(self.handle)))
+
+    def energy_mj(self) -> int | None:
+        """Of the whole card, since the driver loaded."""
+        return _ask(lambda nvml: int(nvml.nvmlDeviceGetTotalEnergyConsumption(self.handle)))
+
+    def used_bytes(self) -> int | None:
+        return _ask(lambda nvml: int(nvml.nvmlDeviceGetMemoryInfo(self.handle).used))
+
+    def own_bytes(self) -> int | None:
+        """In a container, the driver may list this process under another id."""
+        processes = _ask(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(self.handle)) or []
+        ours = [process.usedGpuMemory for process in processes if process.pid == os.getpid()]
+        return ours[0] if len(ours) == 1 else None
+
+
+def cards() -> list[Card]:
+    return _ask(lambda nvml: [Card(nvml.nvmlDeviceGetHandleByIndex(n)) for n in range(nvml.nvmlDeviceGetCount())]) or []
+
+
+def card_at(index: int) -> Card | None:
+    """The card behind cuda:`index`. CUDA and NVML number cards differently, so it is found by its bus address."""
+    if not cards():
+        return None
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = (line.rpartition(", ") for line in listing.splitlines())
-    return [{"name": name, "driver": driver} for name, _, driver in rows]
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
+    if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetPCIBusId(address, 32, device):
+        return None
+    return _ask(lambda nvml: Card(nvml.nvmlDeviceGetHandleByPciBusId(address.value)))
+
+
+def driver_version() -> str | None:
+    return _ask(lambda nvml: str(nvml.nvmlSystemGetDriverVersion()))
+
+
+def nvidia_gpus() -> list[dict[str, str]]:
+    return [{"name": card.name or "NVIDIA GPU", "driver": driver_version() or "unknown"} for card in cards()]
 
 
 def nvidia_gpu_name(index: int) -> str:
-    """CUDA and nvidia-smi may number cards differently, so a name is sure only where all cards share it."""
-    names = {gpu["name"] for gpu in nvidia_gpus()}
-    return names.pop() if len(names) == 1 else f"CUDA device {index}"
+    card = card_at(index)
+    return (card and card.name) or f"CUDA device {index}"
 
 
 def no_cuda_because(cause: str, fix: str) -> str:
     """A new package is no fix on a machine with no GPU, so say that first."""
-    if nvidia_gpus():
+    if cards():
         return f"{cause}. {fix}, or use device=cpu."
     return f"{cause}, and no NVIDIA driver answers here. Use device=cpu. With a GPU: {fix[0].lower()}{fix[1:]}."
+
+
+def _ask(question: Callable[[Any], T]) -> T | None:
+    if (nvml := _nvml()) is None:
+        return None
+    try:
+        return question(nvml)
+    except nvml.NVMLError:
+        return None
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        # Most machines have no driver, and can skip the import.
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml

@@ -10,6 +10,8 @@ from typing import Any
 
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.nvidia import card_at, driver_version
+from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError, UnavailableError, suggest
 from pipeline.models.model import Arrays, Format, Model, TensorSpec
 
@@ -32,6 +34,16 @@ class OperatorTime:
     count: int = 1
 
 
+@dataclass(frozen=True)
+class DeviceFacts:
+    """What the record says of a device, beside its name."""
+
+    #: It is emulated on the CPU.
+    software: bool = False
+    driver: str | None = None
+    uuid: str | None = None
+
+
 class Session(ABC):
     """One model, opened. `Graph` checks the inputs before they get here."""
 
@@ -49,6 +61,14 @@ class Session(ABC):
     @abstractmethod
     def run(self, feeds: Arrays) -> Arrays:
         """Return finished arrays in host memory, which no later call overwrites."""
+
+    def operators(self, feeds: Arrays) -> Placement | None:
+        """On an accelerator, where the operators of a call on `feeds` run. None if the runtime does not tell."""
+        return None
+
+    def device_bytes(self) -> int | None:
+        """The most device memory held so far, if the runtime knows. On CUDA the driver is asked instead."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - optional
         """Release what dropping the object would not."""
@@ -75,6 +95,14 @@ class Engine(ABC):
     int8_recipe = "dynamic"
     #: It runs fp16 only from an ONNX file that is fp16.
     needs_fp16_file = False
+    #: Devices that `device=auto` passes over.
+    only_on_request: Collection[DeviceType] = ()
+    #: It may see the CPU as several devices, so that cpu:1 is for `probe` to judge.
+    splits_the_cpu = False
+    #: On the CPU, it raises on an index beyond an embedding table. No accelerator is trusted to.
+    checks_indices = True
+    #: The valid keys of `options` that take true or false.
+    switches: Collection[str] = ()
 
     options: Mapping[str, Any] = {}
     strict = False
@@ -119,6 +147,19 @@ class Engine(ABC):
             return cpu_name()
         raise NotImplementedError(f"{type(self).__name__} lists {device.type}, so it must implement probe().")
 
+    def facts(self, device: Device) -> DeviceFacts:
+        """Of a device that `probe` has accepted."""
+        card = card_at(device.index) if device.type is DeviceType.CUDA else None
+        return DeviceFacts(driver=driver_version(), uuid=card.uuid) if card else DeviceFacts()
+
+    def uses_tf32(self, target: Target) -> bool | None:
+        """On CUDA, whether fp32 products are rounded to TF32. None if the engine does not say."""
+        return None
+
+    def is_exclusive(self, device: Device) -> bool:
+        """Whether a process that has used `device` keeps all others from it until it exits."""
+        return False
+
     def version(self) -> str:
         return importlib.metadata.version(self.package) if self.package else "unknown"
 
@@ -127,8 +168,13 @@ class Engine(ABC):
         for key in self.options:
             if self.option_names is not None and key not in self.option_names:
                 raise RequestError(f"{self.name} has no option '{key}'. {suggest(key, self.option_names)}")
+            if key in self.switches and not isinstance(self.options[key], bool):
+                raise RequestError(f"engine.options.{key} is true or false.")
         if self.providers and not self.takes_providers:
             raise RequestError(f"{self.name} has no execution providers. Remove them, or use engine=onnxruntime.")
+
+    def check_device(self, device: Device) -> None:  # noqa: B027 - optional
+        """Raise `UnsupportedError` if the options make no sense on `device`."""
 
     def provider_device(self) -> Device | None:
         """The device that the engine's own settings imply, if they do."""

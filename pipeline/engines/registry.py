@@ -13,6 +13,7 @@ class EngineType(StrEnum):
     TORCH = "torch"
     OPENVINO = "openvino"
     TORCH_COMPILE = "torch_compile"
+    XLA = "xla"
 
 
 _CLASSES = {
@@ -20,6 +21,7 @@ _CLASSES = {
     EngineType.TORCH: "pipeline.engines.torch:TorchEngine",
     EngineType.OPENVINO: "pipeline.engines.openvino:OpenVinoEngine",
     EngineType.TORCH_COMPILE: "pipeline.engines.torch_compile:TorchCompileEngine",
+    EngineType.XLA: "pipeline.engines.xla:XlaEngine",
 }
 
 

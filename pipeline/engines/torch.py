@@ -6,23 +6,29 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import no_cuda_because
-from pipeline.engines.base import Engine, OperatorTime, Session, Target
-from pipeline.errors import UnavailableError, brief
+from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
+from pipeline.errors import UnavailableError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.model import TORCH_FORMATS, Arrays, Format, Model
 
 MOST_STREAMS = 4
+CUDA_ONLY = ("tf32", "cuda_graphs")
+CUDA_OPTIONS = (*CUDA_ONLY, "pin_memory", "buckets")
 
 
 class TorchEngine(Engine):
     name = "torch"
     package = "torch"
     formats = TORCH_FORMATS
-    devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL)
-    option_names: tuple[str, ...] = ()
+    devices: tuple[DeviceType, ...] = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL, DeviceType.VULKAN)
+    # torch's Vulkan back end is unmaintained, and has few operators.
+    only_on_request = (DeviceType.VULKAN,)
+    option_names: tuple[str, ...] = CUDA_OPTIONS
+    switches: tuple[str, ...] = CUDA_OPTIONS
 
     def precisions(self, device: Device) -> Sequence[str]:
         # torch has deprecated its own int8.
@@ -70,12 +76,13 @@ class TorchEngine(Engine):
     def probe(self, device: Device) -> str:
         if device.type is DeviceType.CPU:
             return cpu_name()
-        name = _find_cuda(device) if device.type is DeviceType.CUDA else _find_metal(device)
+        find = {DeviceType.CUDA: _find_cuda, DeviceType.METAL: _find_metal, DeviceType.VULKAN: _find_vulkan}
+        name = find[device.type](device)
         import torch
 
         try:
             # A card can be listed and still have no kernels in this build.
-            torch.ones(2, device=device.to_torch()).sum().item()
+            torch.ones(2).to(device.to_torch()).add(1).cpu()
         except RuntimeError as error:
             raise UnavailableError(
                 f"torch cannot compute on {device} ({name}): {brief(error)}. "
@@ -84,9 +91,23 @@ class TorchEngine(Engine):
         return name
 
     def open(self, model: Model, target: Target) -> Session:
+        from pipeline.engines.torch_cuda import CudaOptions
         from pipeline.engines.torch_session import TorchSession
 
-        return TorchSession(model, target)
+        return TorchSession(model, target, CudaOptions(**self.options))
+
+    def facts(self, device: Device) -> DeviceFacts:
+        if device.type is not DeviceType.VULKAN:
+            return super().facts(device)
+        adapter = vulkan.adapter_at(device.index)
+        return DeviceFacts(adapter.software, adapter.driver)
+
+    def uses_tf32(self, target: Target) -> bool | None:
+        return bool(self.options.get("tf32", False))
+
+    def check_device(self, device: Device) -> None:
+        if device.type is not DeviceType.CUDA and (on := [key for key in CUDA_ONLY if self.options.get(key)]):
+            raise UnsupportedError(f"{self.name}'s {on[0]} exists on CUDA only, and this is {device}. Remove it.")
 
 
 def _is_stateless(model: Model) -> bool:
@@ -110,6 +131,17 @@ def _find_cuda(device: Device) -> str:
     if device.index >= count:
         raise UnavailableError(f"There is no {device}: torch sees {count}. Use an index from 0 to {count - 1}.")
     return torch.cuda.get_device_name(device.index)
+
+
+def _find_vulkan(device: Device) -> str:
+    import torch
+
+    if not torch.is_vulkan_available():
+        raise UnavailableError("This torch build has no Vulkan; the published ones never do. Use engine=onnxruntime.")
+    adapter = vulkan.adapter_at(device.index)
+    if len(vulkan.adapters()) > 1:
+        raise UnavailableError("torch cannot choose among Vulkan adapters. Name one driver in VK_DRIVER_FILES.")
+    return adapter.name
 
 
 def _find_metal(device: Device) -> str:

@@ -5,25 +5,27 @@ import shutil
 
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Session, Target
-from pipeline.engines.torch import TorchEngine
+from pipeline.engines.torch import CUDA_OPTIONS, TorchEngine
 from pipeline.errors import RequestError, UnavailableError, suggest
 from pipeline.models.model import TORCH_FORMATS, Format, Model
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# torch's own CUDA graphs work on one thread only, and it drops them silently where capture fails. Ours stand in.
+WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class TorchCompileEngine(TorchEngine):
     name = "torch_compile"
     formats = TORCH_FORMATS - {Format.TORCHSCRIPT}
-    option_names = ("mode", "dynamic")
+    devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL)
+    option_names = ("mode", "dynamic", *CUDA_OPTIONS)
+    switches = ("dynamic", *CUDA_OPTIONS)
     compiles = compiles_on_call = True
 
     def check_options(self) -> None:
         super().check_options()
         if (mode := self.options.get("mode", "default")) not in MODES:
             raise RequestError(f"engine.options.mode cannot be '{mode}'. {suggest(str(mode), MODES)}")
-        if not isinstance(self.options.get("dynamic", True), bool):
-            raise RequestError("engine.options.dynamic is true or false.")
 
     def probe(self, device: Device) -> str:
         if device.type is DeviceType.CPU and not shutil.which(os.environ.get("CXX", "g++")):
@@ -32,8 +34,13 @@ class TorchCompileEngine(TorchEngine):
 
     def open(self, model: Model, target: Target) -> Session:
         from pipeline.engines.torch_compiled_session import CompiledSession
+        from pipeline.engines.torch_cuda import CudaOptions
 
-        return CompiledSession(model, target, **self.options)
+        cuda = {key: value for key, value in self.options.items() if key in CUDA_OPTIONS}
+        mode = self.options.get("mode", "default")
+        if target.device.type is DeviceType.CUDA and mode in WITHOUT_GRAPHS:
+            mode, cuda = WITHOUT_GRAPHS[mode], {"cuda_graphs": True, **cuda}
+        return CompiledSession(model, target, mode, self.options.get("dynamic", True), CudaOptions(**cuda))
 
     def best_streams(self, model: Model, target: Target) -> int:
         return 1

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.cache.store import cache_folder
 from pipeline.engines.base import Target
+from pipeline.engines.torch_cuda import CudaOptions
 from pipeline.engines.torch_session import TorchSession
 from pipeline.errors import ConversionError, brief
 from pipeline.models.model import Model
@@ -24,14 +25,21 @@ def _forward(module: TorchModule, tensors: Tensors) -> Tensors:
 
 
 class CompiledSession(TorchSession):
-    def __init__(self, model: Model, target: Target, mode: str = "default", dynamic: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        target: Target,
+        mode: str = "default",
+        dynamic: bool = True,
+        cuda: CudaOptions = CudaOptions(),
+    ) -> None:
         from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
         # torch's default is under /tmp, and it writes that into the variable as soon as it is imported.
         if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("builds") / "inductor")
-        super().__init__(model, target)
-        self.compile_s, self._graphs = 0.0, 0
+        super().__init__(model, target, cuda)
+        self._compile_s, self._graphs = 0.0, 0
         self._varying = {
             spec.name: [axis for axis, size in enumerate(spec.shape or ("batch",)) if isinstance(size, str) and dynamic]
             for spec in self._module.inputs
@@ -47,6 +55,10 @@ class CompiledSession(TorchSession):
         own = types.FunctionType(_forward.__code__.replace(), globals())
         self._compiled = torch.compile(own, backend=backend, fullgraph=True, dynamic=None if dynamic else False)
 
+    @property
+    def compile_s(self) -> float:  # type: ignore[override]
+        return self._compile_s + (super().compile_s or 0)
+
     def _call(self, tensors: Tensors) -> Tensors:
         for name, axes in self._varying.items():
             for axis in axes:
@@ -60,7 +72,7 @@ class CompiledSession(TorchSession):
                     f"torch.compile cannot run this model without dropping to eager: {brief(error)}. Use engine=torch."
                 ) from error
             if self._graphs != before:
-                self.compile_s = (self.compile_s or 0) + time.perf_counter() - start
+                self._compile_s += time.perf_counter() - start
         if not self._graphs:
             raise ConversionError(
                 "torch.compile ran the model eagerly. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE."

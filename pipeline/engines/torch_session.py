@@ -1,75 +1,110 @@
 """A torch module on a device, fed and read as NumPy arrays."""
 
+import gc
+import logging
+import os
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Session, Target
+from pipeline.engines.buckets import Buckets
+from pipeline.engines.placement import Placement
+from pipeline.engines.torch_arrays import HALF_TYPES, recast, to_arrays, to_tensors
+from pipeline.engines.torch_cuda import CudaOptions, CudaRunner
 from pipeline.models.model import Arrays, Model
 from pipeline.models.torch_module import Tensors, load_module
 
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+log = logging.getLogger(__name__)
 
 
 class TorchSession(Session):
-    def __init__(self, model: Model, target: Target) -> None:
+    def __init__(self, model: Model, target: Target, cuda: CudaOptions = CudaOptions()) -> None:
         torch.set_num_threads(target.threads)
         self.threads = torch.get_num_threads()
         self._device = target.device.to_torch()
         self._module = load_module(model)
+        self._dtype = HALF_TYPES.get(target.precision) if target.precision != model.precision else None
         if target.device.type is not DeviceType.CPU:
             self._module.move_to(self._device)
-        self._dtype = HALF_TYPES.get(target.precision) if target.precision != model.precision else None
         if self._dtype:
             self._module.module.to(self._dtype)
-        if target.device.type is DeviceType.CUDA:
-            # cuDNN's default is TF32, which keeps 10 bits of mantissa and is not fp32.
-            torch.backends.cudnn.allow_tf32 = False
-            torch.backends.cuda.matmul.allow_tf32 = False
+        self._cuda = CudaRunner(self._device, cuda) if target.device.type is DeviceType.CUDA else None
+        pads = self._cuda and cuda.cuda_graphs and cuda.buckets
+        self._buckets = Buckets(model.inputs, self._run_eagerly, target.precision) if pads else None
+        if target.device.type is DeviceType.METAL and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1":
+            log.warning("With PYTORCH_ENABLE_MPS_FALLBACK=1, operators may run on the CPU unseen. Unset it to be sure.")
+
+    @property
+    def compile_s(self) -> float | None:  # type: ignore[override]
+        return self._cuda.capture_s if self._cuda else None
 
     def run(self, feeds: Arrays) -> Arrays:
+        return self._buckets.run(self._run, feeds) if self._buckets else self._run(feeds)
+
+    def operators(self, feeds: Arrays) -> Placement:
         with torch.inference_mode():
             tensors = to_tensors(feeds, self._device)
-            if self._dtype:
-                outputs = _recast(self._call(_recast(tensors, self._dtype)), torch.float32)
-            else:
-                outputs = self._call(tensors)
-            # The copy to the host waits for the device, so a timed call covers all of the work.
-            return to_arrays(outputs)
+            tensors = recast(tensors, self._dtype) if self._dtype else tensors
+            with _Census() as census:
+                self._module(tensors)
+        return Placement.of(census.on_device, census.on_cpu)
 
-    def _call(self, tensors: Tensors) -> Tensors:
-        return self._module(tensors)
+    def device_bytes(self) -> int | None:
+        # The allocator keeps what it has once taken, so this is also the peak.
+        return torch.mps.driver_allocated_memory() if self._device.type == "mps" else None
 
     def close(self) -> None:
         # Streams may share this session, and each of them closes it.
         vars(self).pop("_module", None)
-        if self._device.type != "cpu":
+        self._buckets = None
+        if self._cuda:
+            self._cuda.close()
+        if self._device.type in ("cuda", "mps"):
+            # A module's hooks and compiled code refer back to it.
+            gc.collect()
             getattr(torch, self._device.type).empty_cache()
 
+    def _run(self, feeds: Arrays) -> Arrays:
+        with torch.inference_mode():
+            if self._cuda:
+                return self._cuda.run(self._forward, feeds)
+            outputs = self._forward(to_tensors(feeds, self._device))
+            if self._device.type == "mps":
+                # The copy below waits only for the work that the outputs depend on.
+                torch.mps.synchronize()
+            return to_arrays(outputs)
 
-def to_tensors(feeds: Arrays, device: torch.device | None = None) -> Tensors:
-    # A copy, since a module may write into its input.
-    return {name: _to_tensor(array).to(device) for name, array in feeds.items()}
+    def _run_eagerly(self, feeds: Arrays) -> Arrays:
+        assert self._cuda
+        with torch.inference_mode():
+            self._cuda.set_tf32()
+            return to_arrays(self._forward(to_tensors(feeds, self._device), self._module))
+
+    def _forward(self, tensors: Tensors, call: Callable[[Tensors], Tensors] | None = None) -> Tensors:
+        call = call or self._call
+        return recast(call(recast(tensors, self._dtype)), torch.float32) if self._dtype else call(tensors)
+
+    def _call(self, tensors: Tensors) -> Tensors:
+        return self._module(tensors)
 
 
-def to_arrays(outputs: Tensors) -> Arrays:
-    return {name: _to_array(tensor) for name, tensor in outputs.items()}
+class _Census(TorchDispatchMode):
+    """An operator runs on the CPU if all of its tensors are there."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_device: list[str] = []
+        self.on_cpu: list[str] = []
 
-def _recast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
-
-
-def _to_tensor(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.astype(np.float32)).bfloat16()
-    return torch.from_numpy(array.copy())
-
-
-def _to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    # NumPy has no bfloat16. A tensor from outside inference mode is a weight or a buffer, and may change.
-    dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=not tensor.is_inference()).numpy()
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
+        if tensors and not func.is_view:
+            side = self.on_cpu if all(tensor.is_cpu for tensor in tensors) else self.on_device
+            side.append(func.overloadpacket.__name__)
+        return result

@@ -46,6 +46,10 @@ def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
     }
     if compiled := [repeat.compile_s for repeat in repeats if repeat.compile_s is not None]:
         metrics["compile_s"] = max(compiled)
+    if held := [repeat.peak_device_mb for repeat in repeats if repeat.peak_device_mb]:
+        metrics["peak_device_mb"] = max(held)
+    if all(energies := [repeat.energy_mj or 0 for repeat in repeats]):
+        metrics["energy_per_row_mj"] = sum(energies) / metrics["rows"]
     if factor := interval_factor(_medians_ms(repeats)):
         metrics["latency_p50_low_ms"] = metrics["latency_p50_ms"] / factor
         metrics["latency_p50_high_ms"] = metrics["latency_p50_ms"] * factor

@@ -12,6 +12,7 @@ from typing import Any
 from pipeline.build.build import Build
 from pipeline.build.graph import total_compile_s
 from pipeline.jobs.answers import Answers, corner_of
+from pipeline.jobs.meter import DeviceMeter
 from pipeline.jobs.usage import OtherWork, peak_rss_mb, until_idle
 from pipeline.models.model import Arrays
 from pipeline.runs.child import ask_parent, end_start_up
@@ -45,6 +46,9 @@ class Repeat:
     compile_s: float | None = None
     #: A corner of the first call's outputs.
     answers: Answers = field(default_factory=dict)
+    peak_device_mb: float | None = None
+    #: Over the timed window.
+    energy_mj: float | None = None
 
 
 def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
@@ -63,7 +67,7 @@ def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
 
 
 def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat:
-    clock = time.perf_counter_ns
+    clock, meter = time.perf_counter_ns, DeviceMeter(build.target.device)
     with ExitStack() as stack:
         start = clock()
         graphs = [stack.enter_context(graph) for graph in build.open_streams(plan.streams)]
@@ -74,12 +78,12 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
         del outputs
 
         streams = [[graph.bind(feeds) for feeds in batches] for graph in graphs]
-        if build.engine.compiles_on_call:
+        if build.prepares_each_shape:
             shapes = [tuple(array.shape for array in feeds.values()) for feeds in batches]
             for calls in streams:
                 for call in dict(zip(shapes, calls, strict=True)).values():
                     call()
-        latencies, wall_ns, other_cores = _time_streams(streams, plan)
+        latencies, wall_ns, other_cores = _time_streams(streams, plan, meter)
         return Repeat(
             latencies_ns=latencies,
             wall_ns=wall_ns,
@@ -91,6 +95,8 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
             placement=graphs[0].placement,
             compile_s=total_compile_s(graphs),
             answers=answers,
+            peak_device_mb=meter.peak_mb(graphs),
+            energy_mj=meter.energy_mj(),
         )
 
 
@@ -99,7 +105,9 @@ def _warm_up(calls: Sequence[Call], count: int) -> None:
         call()
 
 
-def _time_streams(streams: list[list[Call]], plan: TimingPlan) -> tuple[list[int], int, float | None]:
+def _time_streams(
+    streams: list[list[Call]], plan: TimingPlan, meter: DeviceMeter
+) -> tuple[list[int], int, float | None]:
     count = plan.slices or 1
     each = replace(
         plan,
@@ -117,7 +125,7 @@ def _time_streams(streams: list[list[Call]], plan: TimingPlan) -> tuple[list[int
             if plan.slices:
                 until_idle()
                 ask_parent(SliceWanted())
-            with other_work:
+            with meter, other_work:
                 began = time.perf_counter_ns()
                 timed = list(on_each(time_calls, streams, cycle([each])))
                 wall_ns += time.perf_counter_ns() - began

@@ -48,6 +48,8 @@ class TensorSpec:
     value_limit: int | None = None
     #: The longest sequence that the model has positions for.
     max_length: int | None = None
+    #: `value_limit` is the size of one table among several, and perhaps not the one that this input indexes.
+    limit_is_a_guess: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.shape is not None:

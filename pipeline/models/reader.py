@@ -16,7 +16,7 @@ from pipeline.models.model import Format, Model, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 
 PathLike = str | os.PathLike[str]
-SIGNATURE_VERSION = 3
+SIGNATURE_VERSION = 4
 
 
 def read_model(paths: PathLike | Sequence[PathLike], trust: bool = False, **provenance: Any) -> Model:

@@ -114,8 +114,9 @@ def _specs(names: Sequence[str], module: torch.nn.Module) -> tuple[TensorSpec, .
         for part in module.modules()
         if getattr(part, "original_name", type(part).__name__) == "Embedding"
     ]
+    limit, is_a_guess = next(iter(tables), None), len(tables) > 1
     return tuple(
-        TensorSpec(name, "int64", (BATCH, SEQUENCE), tables[0] if tables and "input_ids" in name else None)
+        TensorSpec(name, "int64", (BATCH, SEQUENCE), limit if "input_ids" in name else None, None, is_a_guess)
         if name in TOKEN_INPUTS
         else TensorSpec(name)
         for name in names

@@ -17,15 +17,19 @@ from pipeline.devices.nvidia import nvidia_gpus
 PACKAGES = (
     "inference-pipeline",
     "hydra-core",
+    "jax",
+    "libtpu",
     "mlflow",
     "numpy",
     "onnx",
     "onnxruntime",
+    "onnxruntime-ep-webgpu",
     "onnxruntime-gpu",
     "onnxscript",
     "openvino",
     "tokenizers",
     "torch",
+    "torchax",
     "transformers",
 )
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import send_handle
+from pathlib import Path
 from typing import IO, Any, Generic, Self, TypeVar, cast
 
 from pipeline.errors import RunError
@@ -167,6 +168,16 @@ class FreshCall(Generic[T]):
 
     def abandon(self) -> None:
         self._child.close()
+
+
+def quietly(function: Callable[..., T], *args: Any, timeout_s: float) -> T:
+    """For a call that may crash, hang or print. Raises its own error, RunError if it died, or TimeoutError."""
+    with Path(os.devnull).open("wb") as nowhere, Child(function, *args, output=nowhere) as child:
+        while not isinstance(message := child.receive(timeout_s), Outcome):
+            pass
+    if message.error:
+        raise message.error
+    return cast(T, message.value)
 
 
 def in_fresh_process(function: Callable[..., T], *args: Any, threads: int, preload: Sequence[str] = ()) -> T:

@@ -26,6 +26,7 @@ from pipeline.runs.helpers import Helpers
 from pipeline.runs.launch import Launch, job_overrides
 from pipeline.runs.record import RunRecord, find_records
 from pipeline.runs.supervisor import RunRequest, Supervisor
+from pipeline.sweeps.gpus import own_gpu
 from pipeline.sweeps.resume import Earlier, sweep_to_resume
 from pipeline.sweeps.sweep import Sweep
 
@@ -118,6 +119,8 @@ class JobRunner:
         with ExitStack() as stack:
             if self._shows_progress and not self.helpers:
                 stack.enter_context(status_lines())
+            if not self.helpers:
+                stack.enter_context(own_gpu(config, job_overrides()))
             helpers = self.helpers or stack.enter_context(Helpers())
             helpers.import_paths = self.import_paths
             self.sweep.begin(helpers.tracker)

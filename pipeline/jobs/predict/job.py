@@ -70,7 +70,7 @@ class Predict(PredictConfig, Job):
         context.wait_for_quiet()
         plan, predicted, record = self._plan, self._call.result(), context.record
         record.metrics.update(predicted.metrics)
-        record.engine.update(predicted.engine)
+        record.engine.update(predicted.engine, copies_timed=True)
         with plan.output.open("rb") as output:
             record.data.update(output=str(plan.output), output_sha256=hashlib.file_digest(output, "sha256").hexdigest())
         keep_answers(record, predicted.answers)
@@ -105,7 +105,7 @@ class Predict(PredictConfig, Job):
             streams=context.number("streams") or (parallel if data.rows >= ROWS_PER_STREAM * parallel else 1),
             journal=Journal(home, key),
             warm_up=context.samples.checks(WARM_UP_ROWS, build.target.device, False)
-            if build.engine.compiles_on_call
+            if build.prepares_each_shape
             else [],
             output=output,
             overwrite=self.overwrite,

@@ -21,6 +21,7 @@ from pipeline.devices.device import DeviceType
 from pipeline.errors import RequestError, RunError
 from pipeline.files import replacing
 from pipeline.jobs.answers import Answers
+from pipeline.jobs.meter import DeviceMeter
 from pipeline.jobs.predict.assemble import Assembly
 from pipeline.jobs.predict.inference import Inference, Stopwatch
 from pipeline.jobs.predict.journal import ERROR, Journal
@@ -72,6 +73,7 @@ def predict(plan: PredictPlan) -> Predicted:
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.build.target.threads))
     try:
         with ExitStack() as stack:
+            meter = DeviceMeter(plan.build.target.device)
             start = time.perf_counter()
             graphs = [stack.enter_context(graph) for graph in plan.build.open_streams(plan.streams)]
             opening = {"open_ms": (time.perf_counter() - start) * 1000}
@@ -82,11 +84,15 @@ def predict(plan: PredictPlan) -> Predicted:
                 importlib.import_module(module)
             end_start_up()
             wait_for_quiet()
-            with plan.journal.held():
+            with plan.journal.held(), meter:
                 predicted = _Attempt(plan, graphs).run()
-            predicted.metrics.update(opening)
-            if (compile_s := total_compile_s(graphs)) is not None:
-                predicted.metrics["compile_s"] = compile_s
+            energy, rows = meter.energy_mj(), plan.data.rows - predicted.metrics["rows_resumed"]
+            optional = {
+                "compile_s": total_compile_s(graphs),
+                "peak_device_mb": meter.peak_mb(graphs),
+                "energy_per_row_mj": energy / rows if energy and rows else None,
+            }
+            predicted.metrics.update(opening | {name: value for name, value in optional.items() if value is not None})
             return predicted
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
