@@ -11,6 +11,7 @@ from pipeline.errors import PipelineError
 
 SUBCOMMANDS = {
     "devices": "pipeline.cli.devices:main",
+    "conformance": "pipeline.cli.conformance:main",
     "cache": "pipeline.cli.cache:main",
     "report": "pipeline.cli.report:main",
     "compare": "pipeline.cli.compare:main",

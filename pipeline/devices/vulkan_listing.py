@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 from ctypes import POINTER, Structure, byref, c_char, c_char_p, c_uint32, c_uint64, c_void_p
+from typing import Any, ClassVar
 
 VERSION_1_1 = 1 << 22 | 1 << 12
 # Values of VkStructureType.
@@ -14,7 +15,7 @@ KINDS = ("other", "integrated", "discrete", "virtual", "software")
 class Chained(Structure):
     """ctypes puts a subclass's fields after these, at the alignment that Vulkan's flat structures have."""
 
-    _fields_ = (("type", c_uint32), ("next", c_void_p))
+    _fields_: ClassVar[Any] = (("type", c_uint32), ("next", c_void_p))
 
 
 class Application(Chained):

@@ -12,8 +12,8 @@ from pipeline.errors import PlacementError, RunError
 
 log = logging.getLogger(__name__)
 
-#: Matrix products, convolutions and attention, as ONNX and torch spell them.
-HEAVY = re.compile(r"matmul|gemm|mm$|^linear$|einsum|conv(?!ert)|attention|lstm|gru$|rnn", re.IGNORECASE)
+#: Matrix products, convolutions and attention, as ONNX, torch and XLA spell them.
+HEAVY = re.compile(r"matmul|gemm|dot_general|mm$|^linear$|einsum|conv(?!ert)|attention|lstm|gru$|rnn", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

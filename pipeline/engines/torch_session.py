@@ -97,7 +97,7 @@ class _Census(TorchDispatchMode):
     """An operator runs on the CPU if all of its tensors are there."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.on_device: list[str] = []
         self.on_cpu: list[str] = []
 

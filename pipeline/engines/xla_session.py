@@ -77,7 +77,11 @@ class XlaSession(Session):
     def operators(self, feeds: Arrays) -> Placement:
         """XLA has no CPU fallback: a program runs whole on its device."""
         self.run(feeds)
-        return Placement.of(next(iter(self._programs.values())).operators)
+        program = next(iter(self._programs.values()))
+        ran_on = {device for each in program.compiled.output_shardings.values() for device in each.device_set}
+        if ran_on != {self.device}:
+            raise RunError(f"XLA compiled the model for {', '.join(map(str, ran_on))}, not for {self.device}.")
+        return Placement.of((), program.operators) if self.device.platform == "cpu" else Placement.of(program.operators)
 
     def device_bytes(self) -> int | None:
         return (self.device.memory_stats() or {}).get("peak_bytes_in_use")

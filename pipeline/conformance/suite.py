@@ -1,0 +1,98 @@
+"""Each engine on each device that it opens, in a process of its own."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.devices.choice import listed_names, open_device
+from pipeline.devices.device import Device, DeviceType
+from pipeline.engines.base import Engine
+from pipeline.engines.onnxruntime import OnnxRuntimeEngine
+from pipeline.engines.providers import CUDAExecutionProvider
+from pipeline.engines.torch import TorchEngine
+from pipeline.errors import PipelineError, RunError, UnavailableError, UnsupportedError, brief
+from pipeline.runs.child import Outcome, tell_parent
+from pipeline.runs.process import Child
+
+#: The methods of `Subject`, in the order that they run. `memory` closes the graph that the others share.
+CHECKS = ("answers", "shapes", "strides", "outputs", "placement", "timing", "streams", "halves", "memory")
+PASS, FAIL, SKIP = "pass", "FAIL", "skip"
+CHECK_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    engine: Engine
+    device: Device
+    device_name: str
+    software: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    verdict: str
+    detail: str
+
+
+def cases_on(engines: Sequence[Engine], kinds: Sequence[DeviceType] = tuple(DeviceType)) -> Iterator[Case]:
+    for kind, engine in itertools.product(kinds, engines):
+        listed = len(listed_names(kind))
+        for index in itertools.count():
+            try:
+                yield from cases_at(engine, Device(kind, index))
+            except (UnavailableError, UnsupportedError):
+                if index >= listed:
+                    break
+
+
+def cases_at(engine: Engine, device: Device) -> list[Case]:
+    """CUDA graphs are a way of running of their own, so they are a second case. Raises if `device` does not open."""
+    ways = {engine.name: engine}
+    name, software = open_device(engine, device), engine.facts(device).software
+    if device.type is DeviceType.CUDA and isinstance(engine, TorchEngine):
+        ways[f"{engine.name}+graphs"] = type(engine)({"cuda_graphs": True})
+    if device.type is DeviceType.CUDA and isinstance(engine, OnnxRuntimeEngine):
+        provider = CUDAExecutionProvider(device.index, enable_cuda_graph=True)
+        ways[f"{engine.name}+graphs"] = type(engine)(providers=[provider])
+    return [Case(label, way, device, name, software) for label, way in ways.items()]
+
+
+def run_case(case: Case) -> list[Result]:
+    """A crash or a hang fails the check that it happened in, and those after it."""
+    results: list[Result] = []
+    with Path(os.devnull).open("wb") as nowhere, Child(_report_checks, case, output=nowhere) as child:
+        try:
+            while not isinstance(message := child.receive(CHECK_TIMEOUT_S), Outcome):
+                results += [message] if isinstance(message, Result) else []
+            cause = str(message.error)
+        except RunError as death:
+            cause = str(death)
+        except TimeoutError:
+            cause = f"No answer in {CHECK_TIMEOUT_S} s."
+    return [*results, *(Result(check, FAIL, cause) for check in CHECKS[len(results) :])]
+
+
+def run_checks(engine: Engine, device: Device, checks: Sequence[str] = CHECKS) -> Iterator[Result]:
+    """In this process."""
+    from pipeline.conformance.checks import Subject
+
+    subject = Subject(engine, device)
+    for check in checks:
+        try:
+            yield Result(check, PASS, getattr(subject, check)())
+        except UnsupportedError as reason:
+            yield Result(check, SKIP, str(reason))
+        except Exception as error:
+            cause = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {brief(error)}."
+            yield Result(check, FAIL, cause)
+
+
+def _report_checks(case: Case) -> None:
+    logging.disable(logging.INFO)
+    for result in run_checks(case.engine, case.device):
+        tell_parent(result)
