@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     print(f"\nUsable cores: {usable_cores()}. A dash: the engine never runs on that device.\n")
     for row in rows:
         for reason in dict.fromkeys(cell.reason for cell in row if cell.supported and not cell.available):
-            print(f"{row[0].device}, {' and '.join(cell.engine for cell in row if cell.reason == reason)}: {reason}")
+            print(f"{row[0].device} ({', '.join(cell.engine for cell in row if cell.reason == reason)}): {reason}")
         if any(cell.software for cell in row):
             print(f"{row[0].device}: A software adapter. It needs device.allow_software=true, and auto never takes it.")
     return 0
