@@ -109,4 +109,4 @@ def test_shell_completion(command):
 def test_telemetry_is_off_unless_turned_on():
     script = "import pipeline, os; print(*(os.environ[k] for k in pipeline.telemetry.SWITCHES))"
     output = subprocess.check_output([sys.executable, "-c", script], env={"MLFLOW_DISABLE_TELEMETRY": "false"})
-    assert output.split() == [b"1", b"false", b"1", b"1"]
+    assert output.split() == [b"0", b"1", b"false", b"1", b"1"]

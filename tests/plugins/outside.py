@@ -81,6 +81,12 @@ def list_imports(context):
     context.record.data["imported"] = sorted({"torch", "transformers", "mlflow", "pandas"} & set(sys.modules))
 
 
+def hold_the_gpu(context):
+    start = time.time()
+    time.sleep(2)
+    context.record.data["held"] = [os.environ["CUDA_VISIBLE_DEVICES"], start, time.time()]
+
+
 def leak(context):
     print("connecting with", context.config.tracking.tags.api_token)
     raise ValueError(f"refused {context.config.tracking.tags.api_token}")

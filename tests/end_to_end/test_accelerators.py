@@ -1,0 +1,33 @@
+"""MiniLM through the two paths that run without the hardware."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from tests.makers import BRIEF, predict
+
+pytestmark = pytest.mark.slow
+
+SENTENCES = Path(pipeline.__file__).parent / "tasks/sentences.txt"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ran"),
+    [
+        (["device=vulkan", "device.allow_software=true"], ("onnxruntime", "vulkan:0")),
+        (["engine=xla", "device=cpu"], ("xla", "cpu")),
+    ],
+)
+def test_minilm_passes_the_gate_for_both_jobs(overrides, ran):
+    common = ["model=minilm", "tracking=none", *overrides]
+    timed = pipeline.run([*common, *BRIEF, "data.sequence_length=16"])
+    job = pipeline.run([*common, "job=predict", f"data.path={SENTENCES}"])
+    for record in (timed, job):
+        assert (record.engine.name, record.device.resolved) == ran
+        assert record.build.parity.max_error < 1e-4
+    assert timed.metrics.latency_p50_ms > 0
+    expected = predict("minilm", SENTENCES, "engine=torch")[0]["embedding"]
+    np.testing.assert_allclose(pq.read_table(job.data.output)["embedding"].to_pylist(), expected, atol=1e-5)
