@@ -78,9 +78,9 @@ class Faulty(TorchEngine):
             return outputs
 
         def shares_its_inputs(feeds):
-            buffers["feeds"] = feeds
+            KEPT.append(feeds)
             time.sleep(0.01)
-            return run(buffers["feeds"])
+            return run(KEPT[-1])
 
         def crashes(feeds):
             import ctypes
@@ -89,14 +89,14 @@ class Faulty(TorchEngine):
 
         session.run = locals().get(self.fault, run)
         if self.fault == "leaks":
-            session.close = lambda kept=session: buffers.update(kept=kept)
-            LEAKED.append(session)
+            session.close = lambda: None
+            KEPT.append(session)
         if self.fault == "strays":
             session.operators = lambda feeds: Placement.of(["conv1d"], ["linear"])
         return session
 
 
-LEAKED = []
+KEPT = []
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ LEAKED = []
 )
 def test_each_check_catches_its_fault(fault, check, message):
     (result,) = run_checks(Faulty(fault), Device.cpu(), [check])
-    LEAKED.clear()
+    KEPT.clear()
     assert result.verdict == FAIL
     assert message in result.detail
 

@@ -93,7 +93,7 @@ def test_the_memory_limit_holds(net):
     provider = CUDAExecutionProvider(gpu_mem_limit=2**24, arena_extend_strategy="kSameAsRequested")
     graph = GraphBuilder("onnxruntime").with_providers([provider.build()]).build_from_files(net)
     assert graph.placement == {"CUDAExecutionProvider": 1}
-    with pytest.raises(PipelineError, match="(?i)memory"):
+    with pytest.raises(PipelineError, match="memory"):
         graph.run({"x": np.ones((2**22, 4), np.float32)})
 
 

@@ -58,7 +58,7 @@ def test_a_missing_device_is_refused(command, device):
 
 class Ranks(torch.nn.Module):
     def forward(self, input):
-        return {"top": input.argmax(dim=1), "doubled": input * 2}
+        return {"top": input.argmax(dim=1), "halved": input / 2}
 
 
 class Branches(torch.nn.Module):
@@ -67,16 +67,16 @@ class Branches(torch.nn.Module):
 
 
 def awkward_models():
-    builder = GraphBuilder("xla").use_cpu().with_config({"shapes": {"input": [2, 4]}})
+    builder = GraphBuilder("xla").use_cpu().with_config({"shapes": {"input": [2, 4]}, "dtypes": {"input": "int64"}})
     with pytest.raises(RunError, match="xla cannot compile this model"):
         builder.build(PythonSource(factory=f"{__name__}.Branches").load())
     graph = builder.build(PythonSource(factory=f"{__name__}.Ranks").load()).open()
     with pytest.raises(RunError, match="32-bit integers"):
         graph.run({"input": np.full((1, 4), 2**40)})
-    return graph.run({"input": np.eye(4, dtype=np.float32)[[2, 0, 3]]})
+    return graph.run({"input": np.eye(4, dtype=np.int64)[[2, 0, 3]]})
 
 
 def test_outputs_keep_their_order_and_types_and_nothing_is_wrong_silently():
     outputs = quietly(awkward_models, timeout_s=600)
-    assert [(name, array.dtype) for name, array in outputs.items()] == [("top", np.int64), ("doubled", np.float32)]
+    assert [(name, array.dtype) for name, array in outputs.items()] == [("top", np.int64), ("halved", np.float32)]
     assert outputs["top"].tolist() == [2, 0, 3]
