@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import pipeline  # noqa: F401 - turns telemetry off before any library is imported
+from pipeline.devices.nvidia import cards
 from tests import makers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,6 +22,8 @@ def _own_cache(tmp_path_factory):
         patch.setenv("PIPELINE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        # JAX would ask the cloud's metadata server about TPUs.
+        patch.setenv("JAX_PLATFORMS", "cuda,cpu" if cards() else "cpu")
         # Compiling the package again in each of hundreds of processes takes minutes.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield

@@ -11,7 +11,7 @@ CLEAR_LOSS = 1.25
 DIP = 1.05
 #: Compiling takes minutes, and seldom gains more than this over the engine it builds on.
 COMPILER_GAIN = 3
-COMPILERS = {"torch_compile": "torch"}
+COMPILERS = {"torch_compile": "torch", "xla": "torch"}
 
 
 @dataclass(frozen=True, order=True)
