@@ -1,8 +1,8 @@
 """A finished build: everything a fresh process needs to open the graph, with no conversion left to do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity
@@ -12,9 +12,6 @@ from pipeline.engines.base import Engine, Session, Target
 from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError
 from pipeline.models.model import Format, Model, TensorSpec
-from pipeline.runs.process import in_fresh_process
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,12 +55,6 @@ class Build:
     def prepares_each_shape(self) -> bool:
         """Accelerators pick or compile their kernels, and grow their memory, when they first meet a shape."""
         return self.engine.compiles_on_call or self.is_accelerated
-
-    def apart_if_exclusive(self, function: Callable[..., T], *args: Any) -> T:
-        """For a call that opens this build before the job does, which on a TPU would lock the job out."""
-        if self.engine.is_exclusive(self.target.device):
-            return in_fresh_process(function, *args, threads=self.target.threads)
-        return function(*args)
 
     def _graph(self, session: Session, target: Target, metadata: Any = None) -> Graph:
         return Graph(session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices())

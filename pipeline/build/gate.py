@@ -1,5 +1,6 @@
 """Compare a build with its reference, on the rows and at the batch size that the run will have."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from pipeline.devices.device import Device
 from pipeline.engines.placement import Placement
 from pipeline.errors import RunError
 from pipeline.models.model import Arrays
+from pipeline.runs.process import in_fresh_process
 
 GATE_VERSION = 1
 # Rounding errors show on any row. A rate of agreement needs many.
@@ -47,7 +49,13 @@ class Gate:
 
     def _compare(self, build: Build) -> dict[str, Any]:
         self.ran, cases = True, self._cases
-        actual, operators, self.compile_s = build.apart_if_exclusive(_try, build, self.samples, [f for f, _ in cases])
+        batches = [feeds for feeds, _ in cases]
+        if build.engine.is_exclusive(build.target.device):
+            # Opened here, a TPU would stay locked against the job. The samples cannot be sent along.
+            outputs, operators, self.compile_s = in_fresh_process(_try, build, batches, threads=build.target.threads)
+            actual = list(map(self.samples.answer, batches, outputs))
+        else:
+            actual, operators, self.compile_s = _try(build, batches, self.samples.answer)
         parity = compare([expected for _, expected in cases], actual, self.samples.origin, self.samples.classifies)
         return {"parity": parity.to_record(), "operators": operators and asdict(operators)}
 
@@ -67,7 +75,9 @@ class Gate:
         return cases
 
 
-def _try(build: Build, samples: Samples, batches: list[Arrays]) -> tuple[list[Arrays], Placement | None, float | None]:
+def _try(
+    build: Build, batches: list[Arrays], answer: Callable[[Arrays, Arrays], Arrays] = lambda _, outputs: outputs
+) -> tuple[list[Arrays], Placement | None, float | None]:
     with build.open() as graph:
-        answers = [samples.answer(feeds, graph.run(feeds)) for feeds in batches]
+        answers = [answer(feeds, graph.run(feeds)) for feeds in batches]
         return answers, graph.locate_operators(batches[0]) if build.is_accelerated else None, graph.compile_s

@@ -55,7 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     overrides = "where ids are found (output_dir=, tracking.uri=); with --live, settings for both sides"
     parser = parser_for("compare", "Is NEW slower than BASE? Exits with 3 if it is.", overrides, base=RUN, new=RUN)
     add = parser.add_argument
-    add("--threshold", type=_share, default=DEFAULT_THRESHOLD, metavar="5%", help="the smallest change that matters")
+    add(
+        "--threshold",
+        type=_share,
+        default=DEFAULT_THRESHOLD,
+        metavar="SHARE",
+        help="the smallest change that matters; 5%% unless given",
+    )
     add("--live", action="store_true", help="run both sides again, in turns, until the verdict is clear")
     add("--budget", "--budget-s", type=_seconds, default=120.0, metavar="SECONDS", help="for --live (default: 120)")
     add("--allow-different-hardware", action="store_true", help="judge runs from different machines")

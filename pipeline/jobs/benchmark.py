@@ -54,8 +54,10 @@ class Benchmark(BenchmarkConfig, Job):
 
         if context.paced:
             repeats: list[Repeat] = []
+            # Between slices a process stays open, and would keep its rival from a TPU.
+            slices = 0 if build.engine.is_exclusive(build.target.device) else PACED_SLICES
             while ask_parent(RepeatWanted(record.processes[-1] if repeats else None)):
-                repeats.append(repeat(replace(plan, slices=PACED_SLICES)))
+                repeats.append(repeat(replace(plan, slices=slices)))
         else:
             log.info("timing %d x %g s on %s", self.repeats, self.duration_s, build.target.device)
             repeats = [repeat(plan) for _ in range(self.repeats)]

@@ -2,12 +2,14 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pipeline
+from pipeline.cli.main import SUBCOMMANDS, main
 from tests.makers import BRIEF, PLUGINS, mlflow_runs, records
 
 
@@ -100,6 +102,13 @@ def test_help_and_typos_import_nothing_heavy(argument):
     assert "pipeline.cli.main" in imported
     assert not imported & {"torch", "mlflow", "onnxruntime", "transformers", "numpy"}
     assert argument != "--help" or len(done.stdout.splitlines()) <= 24
+
+
+@pytest.mark.parametrize("name", SUBCOMMANDS)
+def test_every_subcommand_has_help(name, capsys):
+    with suppress(SystemExit):
+        main([name, "--help"])
+    assert f"pipeline {name}" in capsys.readouterr().out
 
 
 def test_shell_completion(command):

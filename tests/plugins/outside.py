@@ -1,6 +1,7 @@
 """A user's own pieces. The tests load this folder with --config-dir."""
 
 import ctypes
+import fcntl
 import os
 import signal
 import subprocess
@@ -56,6 +57,19 @@ class Slow(ReferenceEngine):
 
         session.run = run
         return session
+
+
+class Exclusive(ReferenceEngine):
+    """Like a TPU's runtime: the first process to open it keeps it until it exits."""
+
+    compiles = True
+
+    def is_exclusive(self, device):
+        return True
+
+    def open(self, model, target):
+        fcntl.lockf(os.open("device.lock", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return super().open(model, target)
 
 
 class Lengths(Task):
