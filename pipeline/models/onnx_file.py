@@ -18,7 +18,7 @@ from pipeline.models.sniff import FETCH_AGAIN, read_head
 if TYPE_CHECKING:
     import onnx
 
-DESCRIPTION_VERSION = 2
+DESCRIPTION_VERSION = 3
 INT8_OPERATORS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm"}
 WEIGHTED = ("Conv", "MatMul", "Gemm")
 KEEPS_VALUES = {"Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatten"}
