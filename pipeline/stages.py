@@ -1,6 +1,7 @@
 """The three bundled stages. A stage is any callable that takes the run's context."""
 
 import logging
+import os
 from dataclasses import asdict
 
 from pipeline.build.builder import GraphBuilder, prove_it_opens
@@ -9,6 +10,7 @@ from pipeline.config.targets import instantiate
 from pipeline.devices.choice import DeviceRequest
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import DeviceType
+from pipeline.devices.nvidia import TF32_OVERRIDE
 from pipeline.engines.base import Engine
 from pipeline.engines.registry import engines_for
 from pipeline.errors import RequestError
@@ -58,7 +60,7 @@ def build(context: RunContext) -> None:
     if built.operators:
         record.engine.update(operators=sections(asdict(built.operators)))
     if target.device.type is DeviceType.CUDA and (tf32 := built.engine.uses_tf32(target)) is not None:
-        record.engine.update(tf32=tf32)
+        record.engine.update(tf32=tf32 and os.environ.get(TF32_OVERRIDE) != "0")
     if built.device.facts.software:
         log.warning("%s is a software adapter, so these timings say nothing about a GPU.", built.device.name)
     record.build.update(sections(built.notes), cache_hit=built.cache_hit)

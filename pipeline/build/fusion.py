@@ -14,6 +14,7 @@ from pipeline.build.export import rewritten
 from pipeline.build.gate import Gate
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
+from pipeline.engines.placement import listed
 from pipeline.errors import PipelineError, brief
 from pipeline.models.model import Arrays
 from pipeline.models.onnx_file import describe_onnx
@@ -51,6 +52,8 @@ def faster_of_fused_and_plain(build: Build, gate: Callable[[], Gate], limits: Pa
         try:
             candidate = fused(build)
             gate().measure(candidate).enforce(limits, "The fused graph")
+            if (operators := gate().placement(candidate)) and (heavy := operators.heavy_on_cpu):
+                return {"used": False, "reason": f"It leaves {listed(heavy)} on the CPU"}
             speed_up = _speed_up(build, candidate, gate().samples.checks(RACE_ROWS, build.target.device, False))
         except PipelineError as error:
             return {"used": False, "reason": brief(error)}

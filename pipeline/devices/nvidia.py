@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+#: At 0, NVIDIA's libraries use no TF32, whatever they are asked.
+TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+
 
 @dataclass(frozen=True)
 class Card:

@@ -157,7 +157,7 @@ class Engine(ABC):
         return None
 
     def is_exclusive(self, device: Device) -> bool:
-        """Whether a process that has used `device` keeps all others from it until it exits."""
+        """Whether opening `device` would keep all other processes from it. False once this process holds it."""
         return False
 
     def version(self) -> str:

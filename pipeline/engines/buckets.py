@@ -70,7 +70,11 @@ class _Axis:
 class Buckets:
     """An axis is padded with zeros only after `exact`, which takes any shape, has shown that this changes nothing."""
 
-    def __init__(self, inputs: Sequence[TensorSpec], exact: Call, precision: str) -> None:
+    def __init__(self, inputs: Sequence[TensorSpec], exact: Call, precision: str, on_cpu: Call | None = None) -> None:
+        """`on_cpu`, by default `exact`, must raise on a sequence that is too long, and survive it."""
+        self._on_cpu = on_cpu or exact
+        #: For a model that states no limit: which padded lengths it has positions for.
+        self._fitting: dict[int, bool] | None = None
         self._exact, self._tolerance = exact, TOLERANCES.get(precision, TOLERANCES["bf16"])
         self._trying = threading.Lock()
         rows = [spec.name for spec in inputs if spec.shape is None or (spec.shape and not spec.fixed_batch)]
@@ -79,6 +83,7 @@ class Buckets:
         if len(mask) == 2 and isinstance(mask[1], str):
             tokens = [s for s in inputs if (s.shape or ())[1:2] == mask[1:] and not s.name.startswith("decoder_")]
             limit = min((spec.max_length for spec in tokens if spec.max_length), default=None)
+            self._fitting = None if limit else {}
             self._axes.append(
                 _Axis(1, [spec.name for spec in tokens], lambda n: min(sequence_bucket(n), max(n, limit or 2 * n + 16)))
             )
@@ -87,7 +92,8 @@ class Buckets:
         grown = [
             (axis, size)
             for axis in self._axes
-            if (size := axis.size(feeds)) and axis.bucket(size) > size and self._is_harmless(axis, feeds)
+            if (size := axis.size(feeds)) and axis.bucket(size) > size
+            if self._fits(axis, feeds, axis.bucket(size)) and self._is_harmless(axis, feeds)
         ]
         if not grown:
             return call(feeds)
@@ -97,6 +103,22 @@ class Buckets:
         for axis, size in grown:
             outputs = axis.cut(outputs, size)
         return {name: np.asarray(array, order="C") for name, array in outputs.items()}
+
+    def _fits(self, axis: _Axis, feeds: Arrays, length: int) -> bool:
+        """Past the end of a table of positions, an accelerator gives NaN or dies."""
+        if not axis.position or self._fitting is None:
+            return True
+        with self._trying:
+            if length not in self._fitting:
+                one_row = feeds | {name: feeds[name][:1] for name in self._axes[0].inputs}
+                try:
+                    self._on_cpu(axis.padded(one_row, length))
+                    self._fitting[length] = True
+                except Exception:
+                    # If the row is at fault, this raises, and nothing is concluded from it.
+                    self._on_cpu(one_row)
+                    self._fitting[length] = False
+            return self._fitting[length]
 
     def _is_harmless(self, axis: _Axis, feeds: Arrays) -> bool:
         with self._trying:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.cache.store import cache_folder, key_of
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
-from pipeline.devices.nvidia import no_cuda_because, nvidia_gpu_name
+from pipeline.devices.nvidia import TF32_OVERRIDE, no_cuda_because, nvidia_gpu_name
 from pipeline.engines import webgpu
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
 from pipeline.engines.onnxruntime_options import (
@@ -44,6 +45,7 @@ from pipeline.runs.process import quietly
 # On the CPU these kernels take longer than the Add and the operator that they replace: a tenth of an encoder's time.
 SLOWER_ON_CPU = ("SkipLayerNormFusion", "BiasGeluFusion")
 PROBE_TIMEOUT_S = 60
+NOT_FOR_A_PROBE = ("enable_cuda_graph", "trt_engine_cache", "trt_profile")
 
 
 class OnnxRuntimeEngine(Engine):
@@ -95,7 +97,7 @@ class OnnxRuntimeEngine(Engine):
 
     def open(self, model: Model, target: Target) -> Session:
         try:
-            runtime = self._start(os.fspath(model.path), target)
+            runtime = self._start(model, target)
         except PipelineError:
             raise
         except Exception as error:
@@ -131,7 +133,7 @@ class OnnxRuntimeEngine(Engine):
     def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
         if self._captures(target):
             raise UnsupportedError("A CUDA graph has no operators to time. Remove enable_cuda_graph or job.profile.")
-        runtime = self._start(os.fspath(model.path), target, profile_to=trace.with_suffix(""))
+        runtime = self._start(model, target, profile_to=trace.with_suffix(""))
         for feeds in (batches[0], *batches):
             runtime.run(None, feeds)
         events = read_json(Path(runtime.end_profiling()).replace(trace))
@@ -148,7 +150,8 @@ class OnnxRuntimeEngine(Engine):
         except Exception as error:
             cause = f"onnxruntime cannot open {device}: {brief(error)}"
             asked = {provider.name for provider in to_dispatches(self.providers)}
-            fix = f"Check device.index and the CUDA{' and TensorRT' if TENSORRT in asked else ''} libraries"
+            fix = "Check device.index and the CUDA libraries"
+            fix += ", and that TensorRT's are in LD_LIBRARY_PATH" if TENSORRT in asked else ""
             raise UnavailableError(wheel_clash() or no_cuda_because(cause, fix)) from error
         return nvidia_gpu_name(device.index)
 
@@ -171,7 +174,9 @@ class OnnxRuntimeEngine(Engine):
 
         text = '<ir_version: 8, opset_import: ["": 17]> probe (float[1,2] x) => (float[1,2] y) { y = Relu(x) }'
         plain = [
-            replace(each, options={key: value for key, value in each.options.items() if key != "enable_cuda_graph"})
+            replace(
+                each, options={key: value for key, value in each.options.items() if not key.startswith(NOT_FOR_A_PROBE)}
+            )
             for each in to_dispatches(self.providers)
         ]
         model = onnx.parser.parse_model(text).SerializeToString()
@@ -189,14 +194,16 @@ class OnnxRuntimeEngine(Engine):
         is_wanted = bool(self.options.get("io_binding", kind is DeviceType.CUDA))
         return is_numeric and is_wanted and kind in (DeviceType.CPU, DeviceType.CUDA)
 
-    def _start(self, model: str | bytes, target: Target, profile_to: Path | None = None) -> Any:
+    def _start(self, model: Model | bytes, target: Target, profile_to: Path | None = None) -> Any:
         ort, providers, kind = import_runtime(), self._providers(target), target.device.type
         names = [provider.name for provider in providers]
         if kind is DeviceType.CUDA:
             ort.preload_dlls()
         if TENSORRT in names and not self.uses_tf32(target):
             # TensorRT takes TF32 for fp32, and the provider has no option against it.
-            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+            os.environ[TF32_OVERRIDE] = "0"
+        if isinstance(model, Model):
+            providers = [self._with_own_engine_cache(each, model, target) for each in providers]
         options = session_options(self.options, target)
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
@@ -205,7 +212,7 @@ class OnnxRuntimeEngine(Engine):
             if WEBGPU in names:
                 stack.enter_context(webgpu.on_adapter(options, target.device.index))
             runtime = ort.InferenceSession(
-                model,
+                os.fspath(model.path) if isinstance(model, Model) else model,
                 options,
                 providers=None if WEBGPU in names else [(each.name, dict(each.options)) for each in providers],
                 # Left on, a failure on the GPU moves the session to the CPU with only a log line.
@@ -216,6 +223,17 @@ class OnnxRuntimeEngine(Engine):
         if dropped := [name for name in names if name not in runtime.get_providers()]:
             raise RunError(f"onnxruntime could not start {', '.join(dropped)}. The run's log has its reason.")
         return runtime
+
+    def _with_own_engine_cache(
+        self, provider: ExecutionProviderDispatch, model: Model, target: Target
+    ) -> ExecutionProviderDispatch:
+        """TensorRT names an engine after the file and its tensors, so two fine-tunes would share their weights."""
+        if not provider.is_on("trt_engine_cache_enable"):
+            return provider
+        home = Path(provider.options.get("trt_engine_cache_path") or cache_folder("builds") / "tensorrt")
+        folder = home / key_of(model.sha256, self.uses_tf32(target))[:32]
+        folder.mkdir(parents=True, exist_ok=True)
+        return replace(provider, options={**provider.options, "trt_engine_cache_path": str(folder)})
 
     def _providers(self, target: Target) -> list[ExecutionProviderDispatch]:
         return [

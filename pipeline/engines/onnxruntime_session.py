@@ -1,5 +1,6 @@
 """An open ONNX Runtime session."""
 
+import functools
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from typing import Any
 
 from pipeline.devices.device import Device
 from pipeline.engines.base import Session, Target
-from pipeline.engines.buckets import Buckets, shapes_of
+from pipeline.engines.buckets import Buckets, Call, shapes_of
+from pipeline.engines.onnxruntime_package import import_runtime
 from pipeline.engines.placement import Placement
 from pipeline.engines.providers import CPU
 from pipeline.models.model import Arrays, Model
@@ -103,7 +105,7 @@ class CudaGraphSession(BoundSession):
         super().__init__(runtime, model, target.device)
         self._run_options = _for_graph(UNCAPTURED)
         self._graphs: dict[Any, _Captured] = {}
-        self._buckets = Buckets(model.inputs, super().run, target.precision) if buckets else None
+        self._buckets = Buckets(model.inputs, super().run, target.precision, _on_cpu(model)) if buckets else None
 
     def run(self, feeds: Arrays) -> Arrays:
         return self._buckets.run(self._replay, feeds) if self._buckets else self._replay(feeds)
@@ -130,6 +132,14 @@ class CudaGraphSession(BoundSession):
     def close(self) -> None:
         self._graphs, self._buckets = {}, None
         super().close()
+
+
+def _on_cpu(model: Model) -> Call:
+    """A second copy, opened only if it is called."""
+    runtime = functools.cache(lambda: import_runtime().InferenceSession(model.path, providers=[CPU]))
+    return lambda feeds: dict(
+        zip((each.name for each in runtime().get_outputs()), runtime().run(None, feeds), strict=True)
+    )
 
 
 def _for_graph(number: int) -> Any:

@@ -27,6 +27,10 @@ class Placement:
     def of(cls, device: Iterable[str], cpu: Iterable[str] = ()) -> Self:
         return cls(dict(Counter(device).most_common()), dict(Counter(cpu).most_common()))
 
+    @property
+    def heavy_on_cpu(self) -> dict[str, int]:
+        return {kind: count for kind, count in self.cpu.items() if HEAVY.search(kind)}
+
     def counts(self, device: Device) -> dict[str, int]:
         sides = {str(device): self.device, "cpu": self.cpu}
         return {where: sum(kinds.values()) for where, kinds in sides.items() if kinds}
@@ -36,7 +40,7 @@ class Placement:
         if not self.device:
             left = f" ({listed(self.cpu)} on the CPU)" if self.cpu else ""
             raise PlacementError(f"{what} has no operator on {device}{left}. Use device=cpu.")
-        if heavy := {kind: count for kind, count in self.cpu.items() if HEAVY.search(kind)}:
+        if heavy := self.heavy_on_cpu:
             message = f"{what} leaves heavy work on the CPU, not on {device}: {listed(heavy)}."
             if strict:
                 raise RunError(f"{message} Try another precision or engine, or set engine.strict=false.")

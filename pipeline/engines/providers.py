@@ -95,6 +95,10 @@ class TensorrtExecutionProvider(ExecutionProvider):
     trt_engine_cache_enable: bool | None = _switch()
     trt_engine_cache_path: str | None = None
     trt_timing_cache_enable: bool | None = _switch()
+    #: As "input_ids:1x16,attention_mask:1x16". Without them, each shape beyond those seen builds the engine again.
+    trt_profile_min_shapes: str | None = None
+    trt_profile_opt_shapes: str | None = None
+    trt_profile_max_shapes: str | None = None
 
 
 @dataclass(frozen=True)

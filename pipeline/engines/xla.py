@@ -40,7 +40,7 @@ class XlaEngine(Engine):
         return False
 
     def is_exclusive(self, device: Device) -> bool:
-        return device.type is DeviceType.TPU
+        return xla_devices.would_take_the_tpu()
 
     def imports(self, model: Model) -> Sequence[str]:
         from pipeline.engines.torch import TorchEngine

@@ -24,9 +24,19 @@ def probe(device: Device) -> str:
         raise UnavailableError(f"There is no {device}: all cores together are one device. Use device=cpu.")
     if device.type is DeviceType.CUDA and not importlib.util.find_spec("jax_plugins"):
         raise UnavailableError(no_cuda_because("JAX has no CUDA plug-in", "Run `pip install 'jax[cuda13]'`"))
-    if device.type is DeviceType.TPU and not (importlib.util.find_spec("libtpu") or "TPU_LIBRARY_PATH" in os.environ):
+    if device.type is DeviceType.TPU and not has_tpu_runtime():
         raise UnavailableError("There is no TPU runtime here. On a TPU machine, run `pip install 'jax[tpu]'`.")
-    return _compute_on(device) if _imported() else _compute_apart(device)
+    return _compute_on(device) if _imported() and not would_take_the_tpu() else _compute_apart(device)
+
+
+def has_tpu_runtime() -> bool:
+    return importlib.util.find_spec("libtpu") is not None or "TPU_LIBRARY_PATH" in os.environ
+
+
+def would_take_the_tpu() -> bool:
+    """JAX starts all of its back ends at once, whichever device is wanted, and keeps them until the process ends."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return has_tpu_runtime() and not (bridge and bridge.backends_are_initialized())
 
 
 def jax_device(device: Device, threads: int | None = None) -> Any:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from pipeline.cache.store import cache_folder, key_of
 from pipeline.devices.nvidia import cards
 from pipeline.devices.variables import variables
+from pipeline.engines.xla_devices import has_tpu_runtime
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,13 @@ LOOK_EVERY_S = 0.2
 @contextmanager
 def own_gpu(config: Mapping[str, Any], overrides: Sequence[str]) -> Iterator[None]:
     """The job sees its card alone, as cuda:0. One that names an index sees all, and waits for that one."""
+    if config["device"]["type"] == "tpu" or (
+        config["engine"].get("_target_", "").endswith(".XlaEngine") and has_tpu_runtime()
+    ):
+        # One process holds all of a host's chips.
+        with FileLock(cache_folder("gpus") / f"{key_of(socket.gethostname(), 'tpu')[:32]}.lock"):
+            yield
+        return
     visible, named = _visible(), _named_index(config, overrides)
     wanted = visible if named is None else visible[named : named + 1]
     if config["device"]["type"] not in ("cuda", "gpu", "auto") or not wanted:

@@ -61,6 +61,17 @@ def test_an_axis_whose_padding_would_show_is_left_alone(model, shape, axis, capl
     assert f"The {axis} cannot be padded" in caplog.text
 
 
+def test_padding_never_passes_the_end_of_a_table_that_the_model_keeps_quiet_about():
+    inputs = [TensorSpec(spec.name, spec.dtype, spec.shape) for spec in TEXT]
+
+    def positions(feeds):
+        return {"y": feeds["input_ids"] + np.arange(77)[np.arange(feeds["input_ids"].shape[1])]}
+
+    assert [through_buckets(positions, text(1, n), inputs)[1] for n in (20, 60, 70, 77)] == [24, 64, 70, 77]
+    with pytest.raises(IndexError):
+        Buckets(inputs, positions, "fp32").run(lambda feeds: {}, text(1, 78))
+
+
 def test_without_a_mask_only_the_batch_grows():
     inputs = [TensorSpec("x", "float32", (BATCH, "width"))]
     assert through_buckets(lambda feeds: {"y": feeds["x"] * 2}, {"x": np.ones((5, 9), np.float32)}, inputs) == (8, 9)

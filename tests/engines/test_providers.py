@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from pipeline import (
     CoreMLExecutionProvider,
@@ -78,6 +79,17 @@ def test_both_wheels_in_one_folder_are_a_clash(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert "onnxruntime 1.0 and onnxruntime-gpu 1.0 are both installed" in wheel_clash()
     assert "make install-gpu" in wheel_clash()
+
+
+class Chooses(torch.nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x @ x.T, lambda x: -x @ x.T, (x,))
+
+
+def test_operators_are_counted_in_a_model_with_a_branch():
+    torch.export.save(torch.export.export(Chooses(), (torch.ones(2, 4),)), "net.pt2")
+    graph = GraphBuilder("torch").use_cpu().build_from_files("net.pt2")
+    assert graph.locate_operators({"x": torch.ones(2, 4).numpy()}).cpu["cond"] == 1
 
 
 def test_which_operators_are_heavy():

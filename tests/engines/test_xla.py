@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from pipeline import Device, GraphBuilder, RequestError, RunError
+from pipeline.engines.xla import XlaEngine
 from pipeline.runs.process import quietly
 from pipeline.sources.python import PythonSource
 from tests.makers import BRIEF, records
@@ -54,6 +55,21 @@ def test_compile_time_is_reported_apart(command):
 def test_a_missing_device_is_refused(command, device):
     done = command("model=tiny", "engine=xla", f"device={device}", "tracking=none", expect=2)
     assert f"Cannot open device {device}" in done.stderr
+
+
+def before_and_after_jax_starts():
+    import jax
+
+    before = XlaEngine().is_exclusive(Device.cpu())
+    jax.devices()
+    return before, XlaEngine().is_exclusive(Device.cpu())
+
+
+def test_beside_a_tpu_runtime_any_device_is_opened_apart_until_jax_has_started(monkeypatch):
+    assert not XlaEngine().is_exclusive(Device.cpu())
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "absent.so")
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
+    assert quietly(before_and_after_jax_starts, timeout_s=600) == (True, False)
 
 
 class Ranks(torch.nn.Module):

@@ -43,6 +43,19 @@ def test_a_job_that_names_a_card_sees_all_and_waits_for_its_own(monkeypatch):
     assert entered.wait(60)
 
 
+def test_jobs_take_turns_on_a_tpu():
+    entered = threading.Event()
+
+    def second_job():
+        with own_gpu(config("tpu", 1), []):
+            entered.set()
+
+    with own_gpu(config("tpu"), []):
+        threading.Thread(target=second_job).start()
+        assert not entered.wait(0.3)
+    assert entered.wait(60)
+
+
 @pytest.mark.parametrize(("visible", "kind"), [("98,99", "cpu"), ("-1", "auto"), ("", "cuda")])
 def test_a_job_with_no_use_for_a_card_takes_none(monkeypatch, visible, kind):
     monkeypatch.setenv(VISIBLE, visible)
