@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import card_at, driver_version
+from pipeline.devices.vulkan import adapter_at
 from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError, UnavailableError, suggest
 from pipeline.models.model import Arrays, Format, Model, TensorSpec
@@ -42,6 +43,11 @@ class DeviceFacts:
     software: bool = False
     driver: str | None = None
     uuid: str | None = None
+
+    @classmethod
+    def of_adapter(cls, index: int) -> "DeviceFacts":
+        adapter = adapter_at(index)
+        return cls(adapter.software, adapter.driver)
 
 
 class Session(ABC):

@@ -87,10 +87,7 @@ class OnnxRuntimeEngine(Engine):
         return self._probe_cuda(device) if device.type is DeviceType.CUDA else self._probe_metal(device)
 
     def facts(self, device: Device) -> DeviceFacts:
-        if device.type is not DeviceType.VULKAN:
-            return super().facts(device)
-        adapter = vulkan.adapter_at(device.index)
-        return DeviceFacts(adapter.software, adapter.driver)
+        return DeviceFacts.of_adapter(device.index) if device.type is DeviceType.VULKAN else super().facts(device)
 
     def uses_tf32(self, target: Target) -> bool | None:
         return any(each.name == CUDA and each.is_on("use_tf32", default=True) for each in self._providers(target))

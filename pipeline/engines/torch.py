@@ -97,10 +97,7 @@ class TorchEngine(Engine):
         return TorchSession(model, target, CudaOptions(**self.options))
 
     def facts(self, device: Device) -> DeviceFacts:
-        if device.type is not DeviceType.VULKAN:
-            return super().facts(device)
-        adapter = vulkan.adapter_at(device.index)
-        return DeviceFacts(adapter.software, adapter.driver)
+        return DeviceFacts.of_adapter(device.index) if device.type is DeviceType.VULKAN else super().facts(device)
 
     def uses_tf32(self, target: Target) -> bool | None:
         return bool(self.options.get("tf32", False))

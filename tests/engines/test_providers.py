@@ -83,7 +83,7 @@ def test_both_wheels_in_one_folder_are_a_clash(tmp_path, monkeypatch):
 
 class Chooses(torch.nn.Module):
     def forward(self, x):
-        return torch.cond(x.sum() > 0, lambda x: x @ x.T, lambda x: -x @ x.T, (x,))
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
 
 
 def test_operators_are_counted_in_a_model_with_a_branch():
