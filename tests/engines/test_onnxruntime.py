@@ -7,6 +7,7 @@ import pytest
 import pipeline
 from pipeline import GraphBuilder, read_model
 from pipeline.build import fusion
+from pipeline.engines.onnxruntime_session import CudaGraphSession
 from pipeline.models.onnx_file import describe_onnx
 from tests.makers import BRIEF, WEIGHT, records
 
@@ -16,6 +17,21 @@ def test_bound_outputs_survive_later_calls_and_new_shapes(net):
     batches = [np.full((rows, 4), value, np.float32) for rows, value in ((2, 1), (2, 2), (5, 3))]
     for batch, result in zip(batches, [graph.run({"x": batch}) for batch in batches], strict=True):
         np.testing.assert_allclose(result["y"], batch @ WEIGHT, rtol=1e-6)
+
+
+def test_the_buffers_of_a_cuda_graph_take_new_inputs_and_shapes(bert):
+    """The CPU provider binds them alike, and ignores the capture."""
+    build = GraphBuilder("onnxruntime").use_cpu().build(read_model(bert))
+    plain = build.open()
+    session = CudaGraphSession(build.engine._start(build.model, build.target), build.model, build.target, buckets=True)
+    batches = [
+        np.random.default_rng(seed).integers(1, 70, shape)
+        for seed, shape in enumerate([(3, 9), (4, 14), (1, 20), (3, 9)])
+    ]
+    feeds = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in batches]
+    for each, outputs in zip(feeds, list(map(session.run, feeds)), strict=True):
+        np.testing.assert_allclose(outputs["last_hidden_state"], plain.run(each)["last_hidden_state"], atol=1e-5)
+    assert len(session._graphs) == 2
 
 
 @pytest.mark.parametrize(("threshold", "used"), [(0, True), (1000, False)])
