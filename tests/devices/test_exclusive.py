@@ -14,6 +14,16 @@ def test_no_job_needs_an_exclusive_device_in_two_processes(command, quick, empty
     timed, predicted = records()
     assert (len(timed.processes), predicted.metrics.rows) == (2, 3)
     command(
-        "compare", timed.folder, timed.folder, "--live", "--threshold", "10000%", "--trust", "--config-dir", PLUGINS
+        "compare",
+        timed.folder,
+        timed.folder,
+        "--live",
+        "--budget",
+        "1",
+        "--threshold",
+        "10000%",
+        "--trust",
+        "--config-dir",
+        PLUGINS,
     )
     assert [record.status for record in records()] == ["finished"] * 4

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from tests.makers import BRIEF, predict
+from tests.makers import BRIEF, predict, write
 
 pytestmark = pytest.mark.slow
 
@@ -22,12 +22,14 @@ SENTENCES = Path(pipeline.__file__).parent / "tasks/sentences.txt"
     ],
 )
 def test_minilm_passes_the_gate_for_both_jobs(overrides, ran):
-    common = ["model=minilm", "tracking=none", *overrides]
+    # Racing a fused graph takes a minute in software, and the conformance suite does it with its own model.
+    common = ["model=minilm", "tracking=none", "engine_options.onnxruntime.fusion=off", *overrides]
+    texts = write("in.txt", "\n".join(SENTENCES.read_text().splitlines()[:24]))
     timed = pipeline.run([*common, *BRIEF, "data.sequence_length=16"])
-    job = pipeline.run([*common, "job=predict", f"data.path={SENTENCES}"])
+    job = pipeline.run([*common, "job=predict", f"data.path={texts}"])
     for record in (timed, job):
         assert (record.engine.name, record.device.resolved) == ran
         assert record.build.parity.max_error < 1e-4
     assert timed.metrics.latency_p50_ms > 0
-    expected = predict("minilm", SENTENCES, "engine=torch")[0]["embedding"]
+    expected = predict("minilm", texts, "engine=torch")[0]["embedding"]
     np.testing.assert_allclose(pq.read_table(job.data.output)["embedding"].to_pylist(), expected, atol=1e-5)
