@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from pipeline.engines.base import OperatorTime as OperatorTime
     from pipeline.engines.base import Session as Session
     from pipeline.engines.base import Target as Target
+    from pipeline.engines.base import TextEngine as TextEngine
+    from pipeline.engines.decoder import Decoder as Decoder
+    from pipeline.engines.decoder import Request as Request
     from pipeline.engines.placement import Placement as Placement
     from pipeline.engines.providers import CoreMLExecutionProvider as CoreMLExecutionProvider
     from pipeline.engines.providers import CPUExecutionProvider as CPUExecutionProvider
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from pipeline.errors import PipelineError as PipelineError
     from pipeline.errors import RequestError as RequestError
     from pipeline.errors import RunError as RunError
+    from pipeline.generation.reply import Token as Token
     from pipeline.jobs.base import Job as Job
     from pipeline.models.model import Format as Format
     from pipeline.models.model import Model as Model
@@ -49,7 +53,9 @@ _EXPORTS = {
     "build.builder": ["GraphBuilder"],
     "build.graph": ["Graph"],
     "devices.device": ["Device", "DeviceId", "DeviceType"],
-    "engines.base": ["DeviceFacts", "Engine", "OperatorTime", "Session", "Target"],
+    "engines.base": ["DeviceFacts", "Engine", "OperatorTime", "Session", "Target", "TextEngine"],
+    "engines.decoder": ["Decoder", "Request"],
+    "generation.reply": ["Token"],
     "engines.providers": [
         "CPUExecutionProvider",
         "CUDAExecutionProvider",

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from pipeline.build.builder import GraphBuilder, prove_it_opens
 from pipeline.build.inputs import InputHints
+from pipeline.build.text_build import TextBuild
 from pipeline.config.targets import instantiate
 from pipeline.devices.choice import DeviceRequest
 from pipeline.devices.cpu import usable_cores
@@ -18,6 +19,8 @@ from pipeline.files import user_path
 from pipeline.models.reader import with_optional_inputs, with_side_files
 from pipeline.runs.context import RunContext
 from pipeline.runs.record import Section, sections
+from pipeline.runs.task_choice import choose_task
+from pipeline.tasks.generate import Generate
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +42,20 @@ def load(context: RunContext) -> None:
     context.record.model.update(
         name=model.name, source=model.source, format=model.format, sha256=model.sha256, revision=model.revision
     )
-    context.task, context.model = task.for_model(model)
+    context.task, context.model = choose_task(task, model, context, _engines(context))
     context.record.task.update(name=context.prepared_task.name if data else context.task.name)
+    context.job.check_task(context)
 
 
 def build(context: RunContext) -> None:
     builder = _builder(context, context.hints).with_samples(lambda: context.samples, context.data is not None)
-    built = context.build = builder.build(context.model)
+    task = context.task
+    built = builder.for_generation(isinstance(task, Generate)).build(context.model)
+    if isinstance(built, TextBuild) and isinstance(task, Generate):
+        task.context = min(task.context, built.context)
+        built = replace(built, context=task.context)
+        context.record.engine.update(context=built.context)
+    context.build = built
     record, target = context.record, built.target
     prove_it_opens(built)
     record.device.update(resolved=str(target.device), name=built.device.name, reason=built.device.reason)
@@ -66,6 +76,10 @@ def build(context: RunContext) -> None:
     record.build.update(sections(built.notes), cache_hit=built.cache_hit)
     if built.parity:
         record.build.update(parity=Section(built.parity.to_record()))
+    if quality := built.quality:
+        record.build.update(parity=Section(quality.to_record()))
+        record.metrics.update(perplexity=quality.perplexity)
+        record.metrics.update({} if quality.agreement is None else {"token_agreement": quality.agreement})
     if target.threads > usable_cores():
         log.warning("%d threads compete for %d usable cores. Use threads=auto.", target.threads, usable_cores())
     context.job.get_ready(context)

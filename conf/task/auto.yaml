@@ -1,5 +1,5 @@
 defaults:
-  - /schema/task@_here_
+  - /schema/generate@_here_
   - _self_
 
 _target_: pipeline.tasks.auto.AutoTask

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pipeline.analysis.figures import LATENCY, THROUGHPUT
+from pipeline.analysis.figures import DECODE_RATE, FIRST_TOKEN, LATENCY, THROUGHPUT
 from pipeline.analysis.labels import PHASE, describe
 from pipeline.analysis.ranking import Report, Row
 from pipeline.errors import RequestError
@@ -31,9 +31,10 @@ def charts_of(report: Report) -> list[Chart]:
     styles = _Styles(rows)
     best = sorted(sorted(rows, key=lambda row: row.rank)[:MOST_LINES], key=rows.index)
     cut = f" The best {MOST_LINES} runs." if len(rows) > MOST_LINES else ""
+    decoded, plain = _having(rows, DECODE_RATE), [row for row in rows if DECODE_RATE not in row.run.metrics]
     return [
-        _front(rows, styles),
-        _quality(rows, styles),
+        *(_generation(decoded, styles) if decoded else []),
+        *([_front(plain, styles), _quality(plain, styles)] if plain else []),
         _scaling(rows, styles),
         _distributions(best, styles, cut),
         _stages(best, cut),
@@ -102,6 +103,29 @@ def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
     points = [(row, row.run.metrics[THROUGHPUT], round(v, 5)) for row, v in zip(timed, values, strict=True)]
     vertical = _axis(title) | ({"range": [0.99, 1.001]} if min(values, default=0) > 0.9999 else {})
     return _chart("Speed against quality", note, styles.points(points), _rate_axis(), vertical)
+
+
+def _generation(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
+    def against_rate(metric: str) -> list[Chart]:
+        return styles.points([(row, row.run.metrics[DECODE_RATE], round(row.run.metrics[metric], 3)) for row in rows])
+
+    rate, first = _axis("decoded tokens a second") | {"rangemode": "tozero"}, _axis("ms to the first token")
+    return [
+        _chart(
+            "Decoding against the first token",
+            "Down and to the right is better.",
+            against_rate(FIRST_TOKEN),
+            rate,
+            first | {"rangemode": "tozero"},
+        ),
+        _chart(
+            "Speed against quality",
+            "Down and to the right is better.",
+            against_rate("perplexity"),
+            rate,
+            _axis("perplexity"),
+        ),
+    ]
 
 
 def _scaling(rows: Sequence[Row], styles: _Styles) -> Chart:

@@ -9,7 +9,8 @@ from pipeline.runs.record import RunRecord
 
 LATENCY = "latency_p50_ms"
 THROUGHPUT = "throughput_per_s"
-HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1")
+DECODE_RATE, FIRST_TOKEN = "tokens_per_s", "ttft_ms"
+HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1", "agreement")
 
 
 def higher_is_better(metric: str) -> bool:
@@ -21,7 +22,7 @@ def worst_value(metric: str) -> float:
 
 
 def is_speed(metric: str) -> bool:
-    return metric.startswith("latency_") or metric == THROUGHPUT
+    return metric.startswith(("latency_", "ttft_", "tpot_")) or metric.endswith((THROUGHPUT, DECODE_RATE))
 
 
 def speed_metric(runs: Sequence[RunRecord], wanted: str = LATENCY) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pipeline.analysis.figures import (
+    DECODE_RATE,
+    FIRST_TOKEN,
     LATENCY,
     THROUGHPUT,
     Ratio,
@@ -16,10 +18,13 @@ from pipeline.analysis.figures import (
     speed_metric,
 )
 from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfinished
-from pipeline.analysis.text import FIGURES, Column, figure, metric, one_line
+from pipeline.analysis.text import figure, figures_for, metric, one_line, times_tokens
 from pipeline.runs.record import RunRecord
 
-TABLE_FIGURES = ("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity")
+TABLE_FIGURES = (
+    *("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity"),
+    *("TTFT ms", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
+)
 TABLE_METRICS = (
     LATENCY,
     THROUGHPUT,
@@ -28,6 +33,7 @@ TABLE_METRICS = (
     "peak_device_mb",
     "energy_per_row_mj",
     "accuracy",
+    *("ttft_ms", "tokens_per_s", "tpot_p99_ms", "token_agreement", "perplexity"),
 )
 NAMED_TIES = 3
 
@@ -66,10 +72,10 @@ class Group:
     def table(self) -> tuple[list[str], list[list[str]], list[str]]:
         """Headers, cells, and the headers of the numeric columns."""
         runs = [row.run for row in self.rows]
-        figures: dict[str, Column] = {name: FIGURES[name] for name in TABLE_FIGURES}
-        if self.objective not in TABLE_METRICS:
+        figures = figures_for(runs, TABLE_FIGURES)
+        is_shown = self.objective in TABLE_METRICS and (self.objective != THROUGHPUT or "rows/s" in figures)
+        if not is_shown and any(self.objective in run.metrics for run in runs):
             figures[self.objective] = metric(self.objective)
-        figures = {name: show for name, show in figures.items() if any(show(run) != "-" for run in runs)}
         settings = [key for key in self.rows[0].labels if len({row.labels[key] for row in self.rows}) > 1]
         cells = [
             [
@@ -137,13 +143,15 @@ def _grouped(rows: list[Row], objective: str | None) -> list[tuple[Labels, list[
     columns = list(rows[0].labels)
     keys = [key for key in columns if key in (PHASE, "hardware", "job")]
     work = [key for key in columns if key == "model" or key.startswith(("model.", "data.", "task."))]
-    if any((objective or row.run.config.objective).startswith("latency") for row in rows):
+    if any((objective or row.run.config.objective).startswith(("latency", "ttft", "tpot")) for row in rows):
         work += [key for key in columns if key == "batch_size"]
 
     def split(keys: list[str]) -> dict[tuple[object, ...], list[Row]]:
         groups = defaultdict(list)
         for row in rows:
-            groups["output" in row.run.data, *(row.labels[key] for key in keys)].append(row)
+            groups[
+                "output" in row.run.data, "perplexity" in row.run.metrics, *(row.labels[key] for key in keys)
+            ].append(row)
         return groups
 
     for key in work:
@@ -205,8 +213,8 @@ def _headlines(labels: Labels, rows: list[Row], wanted: str | None) -> list[str]
     objective = _objective([row.run for row in rows], wanted)
     # Where the batch differs, the quickest call and the most rows a second are different questions.
     loads = {(row.run.engine.get("batch_size"), row.run.engine.get("streams")) for row in rows}
-    lines = []
-    for name in dict.fromkeys([objective, *([LATENCY, THROUGHPUT] if len(loads) > 1 else [])]):
+    lines, further = [], [LATENCY, THROUGHPUT] if len(loads) > 1 else []
+    for name in dict.fromkeys([objective, *([DECODE_RATE, FIRST_TOKEN] if times_tokens(rows[0].run) else further)]):
         if len(rows) < 2 or not any(name in row.run.metrics for row in rows):
             continue
         leaders, verdict = _leaders(_best_first(rows, name), name)

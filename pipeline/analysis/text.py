@@ -1,7 +1,7 @@
 """A run's settings and figures as the cells of a table."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pipeline.runs.record import RunRecord
@@ -23,8 +23,20 @@ def shown(value: Any) -> str:
 def one_line(record: RunRecord) -> str:
     if record.error:
         return f"{record.status} in {record.error.stage}: {record.error.message}"
-    figures = {name: FIGURES[name](record) for name in ("p50 ms", "rows/s", "peak MB")}
+    names = ("TTFT ms", "tokens/s", "peak MB") if times_tokens(record) else ("p50 ms", "rows/s", "peak MB")
+    figures = {name: FIGURES[name](record) for name in names}
     return ", ".join(f"{value} {name}" for name, value in figures.items() if value != "-") or record.status
+
+
+def times_tokens(record: RunRecord) -> bool:
+    return "ttft_ms" in record.metrics
+
+
+def figures_for(runs: Sequence[RunRecord], names: Collection[str]) -> dict[str, Column]:
+    """Those of `names` that any of the runs has. Where tokens were timed, their figures stand in for the calls'."""
+    hidden = ("p99 ms", "95% interval", "first ms", "rows/s", "out tokens/s") if all(map(times_tokens, runs)) else ()
+    wanted = {name: show for name, show in FIGURES.items() if name in names and name not in hidden}
+    return {name: show for name, show in wanted.items() if any(show(run) != "-" for run in runs)}
 
 
 def metric(name: str) -> Column:
@@ -38,14 +50,27 @@ def _interval(record: RunRecord) -> str:
 
 def _parity(record: RunRecord) -> str:
     """The figure that the gate judged."""
-    if not (parity := record.build.get("parity")):
+    if not (parity := record.build.get("parity")) or "perplexity" in parity:
         return "-"
     if record.engine.precision in ("fp32", "fp64"):
         return f"err {parity.max_error:.0e}"
     return f"top-1 {parity.agreement:.1%}" if "agreement" in parity else f"cos {parity.cosine:.5f}"
 
 
+def _perplexity(record: RunRecord) -> str:
+    if "perplexity" not in (parity := record.build.get("parity", {})):
+        return "-"
+    change = round(100 * (parity.get("perplexity_ratio", 1) - 1), 1)
+    return figure(parity.perplexity) + (f" ({change:+}%)" if change else "")
+
+
+def _agreement(record: RunRecord) -> str:
+    return f"{record.metrics.token_agreement:.1%}" if "token_agreement" in record.metrics else "-"
+
+
 def _shapes(record: RunRecord) -> str:
+    if "prompt_tokens" in record.data:
+        return f"{record.data.prompt_tokens}+{record.data.output_tokens} tokens"
     shapes = ("x".join(map(str, shape)) for shape in record.data.get("shapes", {}).values())
     return ", ".join(dict.fromkeys(shapes))
 
@@ -53,7 +78,7 @@ def _shapes(record: RunRecord) -> str:
 #: What really ran, which for `auto` is not what the config says.
 SETTINGS: dict[str, Column] = {
     "model": lambda record: str(record.model.get("name", "")),
-    "task": lambda record: str(record.task.get("name", "")) if "path" in record.data else "",
+    "task": lambda record: str(record.task.get("name", "")) if "path" in record.data or times_tokens(record) else "",
     "engine": lambda record: str(record.engine.get("name", "")),
     "device": lambda record: str(record.device.get("resolved", "")),
     "precision": lambda record: str(record.engine.get("precision", "")),
@@ -63,11 +88,17 @@ SETTINGS: dict[str, Column] = {
     "input": _shapes,
 }
 FIGURES: dict[str, Column] = {
+    "TTFT ms": metric("ttft_ms"),
+    "tokens/s": metric("tokens_per_s"),
+    "TPOT p50": metric("tpot_p50_ms"),
+    "TPOT p99": metric("tpot_p99_ms"),
+    "prefill/s": metric("prefill_tokens_per_s"),
     "p50 ms": metric("latency_p50_ms"),
     "95% interval": _interval,
     "p99 ms": metric("latency_p99_ms"),
     "first ms": metric("first_call_ms"),
     "rows/s": metric("throughput_per_s"),
+    "out tokens/s": metric("output_tokens_per_s"),
     "peak MB": metric("peak_rss_mb"),
     "device MB": metric("peak_device_mb"),
     "mJ/row": metric("energy_per_row_mj"),
@@ -75,4 +106,6 @@ FIGURES: dict[str, Column] = {
     "macro F1": metric("macro_f1"),
     "compile s": metric("compile_s"),
     "parity": _parity,
+    "agreement": _agreement,
+    "perplexity": _perplexity,
 }

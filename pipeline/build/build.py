@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity
+from pipeline.build.quality import Quality
 from pipeline.devices.choice import DeviceChoice
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Engine, Session, Target
@@ -28,6 +29,8 @@ class Build:
     #: What the conversion decided, for the record.
     notes: Mapping[str, Any] = field(default_factory=dict)
     operators: Placement | None = None
+    #: In place of `parity`, for a language model that generates.
+    quality: Quality | None = None
 
     def identity(self) -> list[Any]:
         """Everything that decides this build's answers."""
@@ -40,11 +43,7 @@ class Build:
 
     def open_streams(self, count: int) -> list[Graph]:
         """Graphs that can run at the same time, sharing the build's threads."""
-        if self.target.threads % count:
-            raise RequestError(
-                f"{self.target.threads} threads do not divide among {count} streams. Set threads to a multiple."
-            )
-        target = replace(self.target, threads=self.target.threads // count)
+        target = self._share(count)
         return [self._graph(session, target) for session in self.engine.open_streams(self.model, target, count)]
 
     @property
@@ -55,6 +54,13 @@ class Build:
     def prepares_each_shape(self) -> bool:
         """Accelerators pick or compile their kernels, and grow their memory, when they first meet a shape."""
         return self.engine.compiles_on_call or self.is_accelerated
+
+    def _share(self, streams: int) -> Target:
+        if self.target.threads % streams:
+            raise RequestError(
+                f"{self.target.threads} threads do not divide among {streams} streams. Set threads to a multiple."
+            )
+        return replace(self.target, threads=self.target.threads // streams)
 
     def _graph(self, session: Session, target: Target, metadata: Any = None) -> Graph:
         return Graph(session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices())

@@ -12,12 +12,13 @@ from pipeline.build.graph import Graph
 from pipeline.build.inputs import complete_specs
 from pipeline.build.samples import GivenSamples, Samples, SyntheticSamples
 from pipeline.build.settings import BuildSettings
+from pipeline.build.text_convert import convert_for_text
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.devices.choice import DeviceChoice, DeviceRequest, choose_device, device_choices
 from pipeline.devices.cpu import usable_cores
-from pipeline.devices.device import Device
+from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Target
-from pipeline.engines.registry import engines_for
+from pipeline.engines.registry import engines_for, in_order_for_text
 from pipeline.errors import (
     ConversionError,
     PipelineError,
@@ -26,6 +27,7 @@ from pipeline.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from pipeline.models.language import require_language_model
 from pipeline.models.model import TORCH_FORMATS, Format, Model
 from pipeline.models.reader import PathLike, read_model
 from pipeline.sources.local import CacheSource, store_buffer
@@ -44,6 +46,7 @@ class GraphBuilder:
         self._samples: Callable[[], Samples] | None = None
         self._has_data = False
         self._settings = BuildSettings()
+        self._generates: bool | None = None
 
     def with_config(self, config: Any) -> Self:
         self._settings, self._config = BuildSettings.from_config(config), config
@@ -57,6 +60,11 @@ class GraphBuilder:
     def with_samples(self, samples: Callable[[], Samples], from_data: bool) -> Self:
         """What to verify a build on, in place of noise. `samples` is called only if something needs verifying."""
         self._samples, self._has_data = samples, from_data
+        return self
+
+    def for_generation(self, generates: bool = True) -> Self:
+        """Build a graph with `generate` in place of `run`. A GGUF file or a text-only engine implies it."""
+        self._generates = generates
         return self
 
     def use_device(self, device: Device | DeviceRequest | str, allow_software: bool = False) -> Self:
@@ -107,11 +115,19 @@ class GraphBuilder:
     def build(self, model: Model) -> Build:
         """Convert and verify as needed. The result can be pickled, and opened in another process."""
         engines = self._configured_engines()
+        generates = self._generates
+        if generates is None:
+            generates = model.format is Format.GGUF or not any(engine.formats for engine in engines)
+        if generates:
+            require_language_model(model)
+            engines = in_order_for_text(engines, self._device.candidates()[0].type is DeviceType.METAL)
+        is_auto = len(engines) > 1
+        engines = [engine for engine in engines if (engine.text_formats if generates else engine.formats)] or engines
         passed_over: list[PipelineError] = []
         for engine in engines:
             try:
-                reason = "requested" if len(engines) == 1 else _auto_reason(passed_over)
-                return self._build_on(engine, model, reason)
+                reason = _auto_reason(passed_over) if is_auto else "requested"
+                return self._build_on(engine, model, reason, generates)
             except (UnsupportedError, UnavailableError, ConversionError) as refusal:
                 if len(engines) == 1:
                     raise
@@ -143,23 +159,19 @@ class GraphBuilder:
             raise RequestError(f"The first provider runs on {implied}, but the device is {asked}. Drop one.")
         return replace(asked, type=implied.type, index=implied.index)
 
-    def _build_on(self, engine: Engine, model: Model, reason: str) -> Build:
-        if not takes(engine, model.format):
-            able = [other.name for other in engines_for(None) if takes(other, model.format)]
-            raise UnsupportedError(
-                f"{engine.name} cannot run {model.name}, whose format is {model.format}. "
-                f"Use engine={' or '.join(able)}."
-            )
+    def _build_on(self, engine: Engine, model: Model, reason: str, generates: bool) -> Build:
+        if not takes(engine, model.format, generates):
+            raise _misfit(engine, model, generates)
         misfits: list[PipelineError] = []
         for device in device_choices(self._request_for(engine), [engine]):
             try:
                 why = " ".join([device.reason, *map(str, misfits)])
-                return self._build_at(replace(device, reason=why), engine, model, reason)
+                return self._build_at(replace(device, reason=why), engine, model, reason, generates)
             except (UnsupportedError, PlacementError) as misfit:
                 misfits.append(misfit)
         raise misfits[0]
 
-    def _build_at(self, device: DeviceChoice, engine: Engine, model: Model, reason: str) -> Build:
+    def _build_at(self, device: DeviceChoice, engine: Engine, model: Model, reason: str, generates: bool) -> Build:
         settings = self._settings
         engine.check_options()
         engine.check_device(device.device)
@@ -171,6 +183,8 @@ class GraphBuilder:
             return GivenSamples(settings.samples) if settings.samples else SyntheticSamples(inputs, settings.hints)
 
         build = Build(model, inputs, engine, reason, target, device)
+        if generates:
+            return convert_for_text(build, settings.limits)
         return convert(build, settings, self._samples or own_samples, self._has_data or bool(settings.samples))
 
 
@@ -189,14 +203,29 @@ def _precision(asked: str, model: Model, engine: Engine, device: Device) -> str:
     return asked
 
 
-def takes(engine: Engine, model_format: Format) -> bool:
+def _misfit(engine: Engine, model: Model, generates: bool) -> UnsupportedError:
+    able = [other.name for other in engines_for(None) if takes(other, model.format, generates)]
+    if not able:
+        return UnsupportedError(f"{model.name} is a {model.format} file, which only generates text. Use task=generate.")
+    if generates and not engine.text_formats:
+        problem = "does not generate text"
+    elif not generates and not engine.formats:
+        problem = f"only generates text, and this is no such task for {model.name}"
+    else:
+        problem = f"cannot run {model.name}, whose format is {model.format}"
+    return UnsupportedError(f"{engine.name} {problem}. Use engine={' or '.join(able)}.")
+
+
+def takes(engine: Engine, model_format: Format, generates: bool = False) -> bool:
+    if generates:
+        return model_format in engine.text_formats
     return model_format in engine.formats or (model_format in TORCH_FORMATS and Format.ONNX in engine.formats)
 
 
 def prove_it_opens(build: Build) -> None:
     """Open the graph once, so that a model the engine rejects fails in the build stage."""
-    # On an accelerator, and for an engine that compiles, the gate has just done so.
-    if not (build.is_accelerated or build.engine.compiles):
+    # For these the gate has just done so.
+    if not (build.is_accelerated or build.engine.compiles or build.quality):
         cached_fact(key_of("opens", build.identity(), build.device), lambda: build.open().close())
 
 

@@ -1,8 +1,8 @@
 """A model that is ready to run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,10 @@ from pipeline.engines.base import Session, Target
 from pipeline.engines.placement import Placement
 from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
 from pipeline.models.model import BATCH, Arrays, TensorSpec
+
+if TYPE_CHECKING:
+    from pipeline.generation.reply import Token
+    from pipeline.generation.vocabulary import Prompt
 
 
 class Graph:
@@ -65,6 +69,18 @@ class Graph:
         if not self._outputs:
             self._outputs = tuple(_observed_spec(name, value) for name, value in outputs.items())
         return outputs
+
+    def generate(
+        self,
+        prompt: "Prompt",
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **options: Any,
+    ) -> "Iterator[Token]":
+        """A language model's reply, token by token. The options are stop, temperature, top_k, top_p and seed."""
+        raise RequestError("This graph runs tensors. To generate text, call for_generation() on its builder.")
 
     def bind(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
         """Check `feeds` once, and return the engine's bare call on them, for timing."""

@@ -11,6 +11,8 @@ from pipeline.config.schema import ParityConfig
 from pipeline.errors import RunError
 from pipeline.models.model import Arrays
 
+CLASSIFIER_AGREEMENT = 0.95
+
 
 @dataclass(frozen=True)
 class Parity:
@@ -29,8 +31,9 @@ class Parity:
         if not lowered and self.max_error > limits.max_error:
             found = f"the largest error is {self.max_error:.2g} of the largest value"
             return f"{found}, and parity.max_error is {limits.max_error:g}"
-        if lowered and self.agreement is not None and self.agreement < limits.min_agreement:
-            return f"top-1 agreement is {self.agreement:.3f}, and parity.min_agreement is {limits.min_agreement:g}"
+        least = CLASSIFIER_AGREEMENT if limits.min_agreement is None else limits.min_agreement
+        if lowered and self.agreement is not None and self.agreement < least:
+            return f"top-1 agreement is {self.agreement:.3f}, and parity.min_agreement is {least:g}"
         if lowered and self.agreement is None and self.cosine < limits.min_cosine:
             return f"the mean cosine is {self.cosine:.6g}, and parity.min_cosine is {limits.min_cosine:g}"
         return None

@@ -26,6 +26,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one object for each check")
     given = parser.parse_args(arguments)
     engines = [engine for name in given.engine.split(",") for engine in _engines(name.strip())]
+    if not (engines := [engine for engine in engines if engine.formats]):
+        raise UnsupportedError(
+            f"{given.engine} only generates text, and these checks are of tensors. The gate checks its builds."
+        )
     done = []
     for case in _cases(engines, given.device, given.allow_software):
         if case.software and not given.allow_software:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pipeline.analysis.differences import Difference
 from pipeline.analysis.labels import describe
 from pipeline.analysis.ranking import Report
-from pipeline.analysis.text import FIGURES, SETTINGS, figure
+from pipeline.analysis.text import FIGURES, SETTINGS, figure, figures_for
 from pipeline.cli.terminal import print_table, short_path
 from pipeline.engines.placement import listed
 from pipeline.runs.record import RunRecord, SweepRecord
@@ -18,8 +18,9 @@ MOST_ROWS = 40
 
 def print_run(record: RunRecord) -> None:
     settings = {name: show(record) for name, show in SETTINGS.items()}
-    cells = {"engine": settings.pop("engine")} | {name: show(record) for name, show in FIGURES.items()}
-    cells = {name: cell for name, cell in cells.items() if cell != "-"}
+    cells = {"engine": settings.pop("engine")} | {
+        name: show(record) for name, show in figures_for([record], FIGURES).items()
+    }
     print(f"\n{describe(settings)}\n")
     print_table(list(cells), [list(cells.values())], FIGURES)
     print()
@@ -101,7 +102,7 @@ def _print_details(record: RunRecord) -> None:
         metrics = record.metrics
         split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in ("read", "preprocess", "infer", "write"))
         print(f"Work, summed over threads: {split}; {metrics.predict_s:.2f} s on the clock")
-        counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "resumed")}
+        counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "unfinished", "resumed")}
         notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
         print(f"Wrote {short_path(Path(record.data.output))}: {metrics.rows:,} rows{notes}")
     _print_device(record)

@@ -71,9 +71,10 @@ def _without_schema(group: str, values: dict[str, Any]) -> dict[str, Any]:
     meant = [schema for schema in schemas if getattr(schema, "_target_", None) == values.get("_target_")]
     if not meant:
         if "_target_" not in values:
+            example = "auto" if group in GROUP_SCHEMAS[group] else next(iter(GROUP_SCHEMAS[group]))
             raise RequestError(
                 f"The {group} config names no class. Set its _target_, or start the file from a bundled one: "
-                f"`defaults: [{'auto' if len(schemas) == 1 else next(iter(GROUP_SCHEMAS[group]))}, _self_]`."
+                f"`defaults: [{example}, _self_]`."
             )
         return values
     typed = OmegaConf.create({group: OmegaConf.merge(OmegaConf.structured(meant[0]), values)})

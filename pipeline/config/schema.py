@@ -118,6 +118,20 @@ class TaskConfig:
 
 
 @dataclass
+class GenerateConfig(TaskConfig):
+    """`task=auto` has it too, and so takes the options of any task. None stands for the task's own default."""
+
+    top_k: int | None = field(default=None, metadata=rule(least=1, whole=True))  # type: ignore[assignment]
+    max_new_tokens: int | None = field(default=None, metadata=rule(least=1, most=2**20, whole=True))
+    chat: bool | None = None
+    system: str | None = None
+    stop: Any = None
+    temperature: float | None = field(default=None, metadata=rule(least=0))
+    top_p: float | None = field(default=None, metadata=rule(least=0, most=1))
+    details: bool | None = None
+
+
+@dataclass
 class DataConfig:
     path: str | None = None
     column: Any = None
@@ -141,7 +155,9 @@ class DataConfig:
 class ParityConfig:
     max_error: float = field(default=1e-3, metadata=rule(least=0))
     min_cosine: float = field(default=0.99, metadata=rule(least=-1, most=1))
-    min_agreement: float = field(default=0.95, metadata=rule(least=0, most=1))
+    #: None is 0.95 for a classifier. For generation, these two then follow the precision.
+    min_agreement: float | None = field(default=None, metadata=rule(least=0, most=1))
+    max_perplexity_ratio: float | None = field(default=None, metadata=rule(least=0))
 
 
 @dataclass
@@ -211,7 +227,7 @@ GROUP_SCHEMAS: dict[str, dict[str, type]] = {
         "mlflow": MlflowConfig,
         "python": PythonConfig,
     },
-    "task": {"task": TaskConfig},
+    "task": {"task": TaskConfig, "generate": GenerateConfig},
     "job": {"benchmark": BenchmarkConfig, "predict": PredictConfig},
     "tracking": {"tracking": TrackingConfig},
 }

@@ -19,6 +19,12 @@ BOOKKEEPING = (
     "model.token",
     "model.refresh",
 )
+#: Configs from before `task=generate` spell out these defaults, where later ones have null.
+FORMER_DEFAULTS = {"parity.min_agreement": 0.95, "task.top_k": 1}
+
+
+def predates_generation(config: Mapping[str, Any]) -> bool:
+    return "max_perplexity_ratio" not in config.get("parity", {})
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,4 +44,11 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
             value = bundled_options(key.partition(".")[0]).get(value, value)
         if key not in BOOKKEEPING and value not in (None, {}, []):
             settings[key] = value
+    if predates_generation(config):
+        former = {
+            key: value
+            for key, value in FORMER_DEFAULTS.items()
+            if key != "task.top_k" or settings.get("task") == "auto"
+        }
+        return {key: value for key, value in settings.items() if former.get(key) != value}
     return settings

@@ -12,8 +12,9 @@ from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import card_at, driver_version
 from pipeline.devices.vulkan import adapter_at
+from pipeline.engines.decoder import Decoder
 from pipeline.engines.placement import Placement
-from pipeline.errors import RequestError, UnavailableError, suggest
+from pipeline.errors import RequestError, UnavailableError, UnsupportedError, suggest
 from pipeline.models.model import Arrays, Format, Model, TensorSpec
 
 
@@ -86,6 +87,8 @@ class Engine(ABC):
     name: str
     #: What `open` takes. A torch model is exported for an engine that takes ONNX.
     formats: Collection[Format] = (Format.ONNX,)
+    #: What it generates text from, through `open_decoder`.
+    text_formats: Collection[Format] = ()
     devices: Collection[DeviceType] = (DeviceType.CPU,)
     #: The importable package behind the engine, and the extra that installs it.
     package: str | None = None
@@ -130,6 +133,17 @@ class Engine(ABC):
     def precisions(self, device: Device) -> Sequence[str]:
         """What an fp32 model can be run at. Any model also runs at its own precision."""
         return ("fp32",)
+
+    def for_decoding(self, model: Model, target: Target) -> tuple[Model, bool]:
+        """What `open_decoder` is to be given, and whether that was made earlier and found in the cache."""
+        return model, False
+
+    def open_decoder(self, model: Model, target: Target) -> Decoder:
+        raise NotImplementedError(f"{type(self).__name__} has text_formats, so it must implement open_decoder().")
+
+    def context_limit(self) -> int | None:
+        """The most tokens in a prompt and its reply, if the options set that."""
+        return None
 
     def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
         """Run `batches` under the runtime's profiler, after a warm-up, and write a Chrome trace."""
@@ -190,3 +204,16 @@ class Engine(ABC):
         if self.package and importlib.util.find_spec(self.package) is None:
             install = f'".[{self.extra}]" in the project folder' if self.extra else self.package
             raise UnavailableError(f"{self.name} is not installed. Run pip install {install}.")
+
+
+class TextEngine(Engine):
+    """A runtime that generates text, and runs no other graph."""
+
+    formats: Collection[Format] = ()
+    text_formats: Collection[Format] = (Format.TRANSFORMERS,)
+
+    def open(self, model: Model, target: Target) -> Session:
+        raise UnsupportedError(f"{self.name} only generates text. Use task=generate, or another engine.")
+
+    @abstractmethod
+    def open_decoder(self, model: Model, target: Target) -> Decoder: ...

@@ -14,6 +14,9 @@ class EngineType(StrEnum):
     OPENVINO = "openvino"
     TORCH_COMPILE = "torch_compile"
     XLA = "xla"
+    ONNXRUNTIME_GENAI = "onnxruntime_genai"
+    GGML = "ggml"
+    MLX = "mlx"
 
 
 _CLASSES = {
@@ -22,11 +25,20 @@ _CLASSES = {
     EngineType.OPENVINO: "pipeline.engines.openvino:OpenVinoEngine",
     EngineType.TORCH_COMPILE: "pipeline.engines.torch_compile:TorchCompileEngine",
     EngineType.XLA: "pipeline.engines.xla:XlaEngine",
+    EngineType.ONNXRUNTIME_GENAI: "pipeline.engines.genai:GenAiEngine",
+    EngineType.GGML: "pipeline.engines.ggml:GgmlEngine",
+    EngineType.MLX: "pipeline.engines.mlx:MlxEngine",
 }
+_FOR_TEXT = (EngineType.ONNXRUNTIME_GENAI, EngineType.GGML, EngineType.TORCH, EngineType.MLX)
 
 
 def bundled_engines(**settings: Any) -> list[Engine]:
     return [pkgutil.resolve_name(path)(**settings) for path in _CLASSES.values()]
+
+
+def in_order_for_text(engines: list[Engine], on_metal: bool) -> list[Engine]:
+    order: list[str] = [EngineType.MLX, *_FOR_TEXT] if on_metal else [*_FOR_TEXT]
+    return sorted(engines, key=lambda engine: order.index(engine.name) if engine.name in order else len(order))
 
 
 def engines_for(engine: Engine | str | list[Engine] | None) -> list[Engine]:

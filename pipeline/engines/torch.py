@@ -11,6 +11,7 @@ from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import no_cuda_because
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
+from pipeline.engines.decoder import Decoder
 from pipeline.errors import UnavailableError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.model import TORCH_FORMATS, Arrays, Format, Model
@@ -24,6 +25,7 @@ class TorchEngine(Engine):
     name = "torch"
     package = "torch"
     formats = TORCH_FORMATS
+    text_formats: tuple[Format, ...] = (Format.TRANSFORMERS,)
     devices: tuple[DeviceType, ...] = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL, DeviceType.VULKAN)
     # torch's Vulkan back end is unmaintained, and has few operators.
     only_on_request = (DeviceType.VULKAN,)
@@ -95,6 +97,13 @@ class TorchEngine(Engine):
         from pipeline.engines.torch_session import TorchSession
 
         return TorchSession(model, target, CudaOptions(**self.options))
+
+    def open_decoder(self, model: Model, target: Target) -> Decoder:
+        if self.options.get("cuda_graphs"):
+            raise UnsupportedError("torch's cuda_graphs does not apply to generation. Remove it, or set task=tensors.")
+        from pipeline.engines.torch_decoder import TorchDecoder
+
+        return TorchDecoder(model, target, bool(self.uses_tf32(target)))
 
     def facts(self, device: Device) -> DeviceFacts:
         return DeviceFacts.of_adapter(device.index) if device.type is DeviceType.VULKAN else super().facts(device)

@@ -12,6 +12,9 @@ class Job(ABC):
     def check(self, context: RunContext) -> None:  # noqa: B027 - optional
         """Refuse a wrong request before any model is loaded."""
 
+    def check_task(self, context: RunContext) -> None:  # noqa: B027 - optional
+        """Refuse what does not fit the model or the task, before anything is built."""
+
     def get_ready(self, context: RunContext) -> None:  # noqa: B027 - optional
         """The last step of the build stage. What is done here overlaps MLflow's start-up."""
 

@@ -14,6 +14,7 @@ from pipeline.models.model import Arrays
 from pipeline.runs.context import RunContext
 from pipeline.runs.process import in_fresh_process
 from pipeline.runs.record import sections
+from pipeline.tasks.generate import Generate
 
 TRACE_NAME = "trace.json"
 PROFILED_CALLS = 10
@@ -23,6 +24,11 @@ TOP_OPERATORS = 10
 def require_profiler(engine: Engine) -> None:
     if type(engine).profile is Engine.profile:
         raise UnsupportedError(f"{engine.name} has no profiler. Remove job.profile.")
+
+
+def refuse_to_profile_text(context: RunContext, profile: bool) -> None:
+    if profile and isinstance(context.task, Generate):
+        raise UnsupportedError("Generation has no profiler. Remove job.profile, or set task=tensors.")
 
 
 def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:

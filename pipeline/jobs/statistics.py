@@ -31,7 +31,27 @@ def speed_of(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
     return {f"latency_p{p}_ms": float(np.percentile(pooled, p)) for p in PERCENTILES} | {
         "latency_mean_ms": float(pooled.mean()),
         "throughput_per_s": len(pooled) * batch_size / (sum(repeat.wall_ns for repeat in repeats) / 1e9),
+        **_token_speed(repeats, batch_size),
     }
+
+
+def _token_speed(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
+    """docs/generation.md defines these."""
+    if not (times := [repeat.tokens for repeat in repeats if repeat.tokens]):
+        return {}
+    first = np.concatenate([each.first_ns for each in times]) / 1e6
+    between = np.concatenate([each.between_ns for each in times]) / 1e6
+    rows_at_once, wall_s = batch_size * times[0].streams, sum(repeat.wall_ns for repeat in repeats) / 1e9
+    figures = {
+        "ttft_ms": np.median(first),
+        "ttft_p99_ms": np.percentile(first, 99),
+        "prefill_tokens_per_s": rows_at_once * times[0].prompt_tokens * 1000 / first.mean(),
+        "output_tokens_per_s": batch_size * (len(first) + len(between)) / wall_s,
+    }
+    if len(between):
+        figures |= {f"tpot_p{p}_ms": np.percentile(between, p) for p in (50, 99)}
+        figures["tokens_per_s"] = rows_at_once * 1000 / between.mean()
+    return {name: float(value) for name, value in figures.items()}
 
 
 def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
@@ -76,11 +96,13 @@ def doubts(repeats: Sequence[Repeat], cores: int) -> list[str]:
             f"Timings are unstable: calls got {abs(drift):.0%} {'slower' if drift > 0 else 'faster'} during each "
             f"process. {'Check cooling and power limits' if drift > 0 else 'Raise job.warmup'}."
         )
-    calls = sum(len(repeat.latencies_ns) for repeat in repeats)
+    # The percentiles that a generation's table shows are of its tokens.
+    tokens = sum(len(repeat.tokens.between_ns) for repeat in repeats if repeat.tokens)
+    calls, unit = (tokens, "tokens") if tokens else (sum(len(repeat.latencies_ns) for repeat in repeats), "calls")
     needed = {p: math.ceil(SAMPLES_BEYOND_A_PERCENTILE * 100 / (100 - p)) for p in PERCENTILES}
     if thin := [p for p in PERCENTILES if calls < needed[p]]:
         found.append(
-            f"Too few samples for {', '.join(f'p{p}' for p in thin)}: {calls} calls were timed, and p{thin[-1]} "
+            f"Too few samples for {', '.join(f'p{p}' for p in thin)}: {calls} {unit} were timed, and p{thin[-1]} "
             f"needs {needed[thin[-1]]}. Raise job.duration_s."
         )
     if len(repeats) == 1:

@@ -33,6 +33,16 @@ class TimingPlan:
 
 
 @dataclass(frozen=True)
+class TokenTimes:
+    prompt_tokens: int
+    streams: int
+    #: For each request, until its first token.
+    first_ns: list[int]
+    #: From each token to the next.
+    between_ns: list[int]
+
+
+@dataclass(frozen=True)
 class Repeat:
     latencies_ns: list[int]
     wall_ns: int
@@ -49,6 +59,7 @@ class Repeat:
     peak_device_mb: float | None = None
     #: Over the timed window.
     energy_mj: float | None = None
+    tokens: TokenTimes | None = None
 
 
 def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
@@ -83,7 +94,7 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
             for calls in streams:
                 for call in dict(zip(shapes, calls, strict=True)).values():
                     call()
-        latencies, wall_ns, other_cores = _time_streams(streams, plan, meter)
+        latencies, wall_ns, other_cores = time_streams(streams, plan, meter)
         return Repeat(
             latencies_ns=latencies,
             wall_ns=wall_ns,
@@ -105,7 +116,7 @@ def _warm_up(calls: Sequence[Call], count: int) -> None:
         call()
 
 
-def _time_streams(
+def time_streams(
     streams: list[list[Call]], plan: TimingPlan, meter: DeviceMeter
 ) -> tuple[list[int], int, float | None]:
     count = plan.slices or 1

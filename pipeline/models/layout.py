@@ -31,6 +31,8 @@ ASSET = re.compile(
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 #: In an MLflow manifest, it names a model that is stored as its own files.
 OWN_FLAVOUR = "inference_pipeline"
+#: llama.cpp is given the first file of a split model, and finds the others by their names.
+GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 PREPROCESSORS = (*TOKENIZER_FILES[:2], "preprocessor_config.json")
 
 
@@ -56,7 +58,7 @@ def choose_entry(names: Collection[str], where: str, option: str) -> str:
         for weights in TRANSFORMERS_WEIGHTS:
             if weights in names:
                 return weights
-    candidates = sorted(name for name in names if name.lower().endswith(MODEL_SUFFIXES))
+    candidates = sorted(name for name in names if name.lower().endswith(MODEL_SUFFIXES) and not _is_later_part(name))
     usual = [name for name in candidates if name in ("model.onnx", "onnx/model.onnx")]
     if len(candidates) == 1 or usual:
         return (usual or candidates)[0]
@@ -66,8 +68,12 @@ def choose_entry(names: Collection[str], where: str, option: str) -> str:
         raise RequestError(f"{where} has config.json but its weights are missing. Add model.safetensors.")
     raise RequestError(
         f"{where} holds no model. It needs config.json with model.safetensors, or a file ending in "
-        f"{', '.join(MODEL_SUFFIXES[:4])}."
+        f"{', '.join(MODEL_SUFFIXES[:4])} or .gguf."
     )
+
+
+def _is_later_part(name: str) -> bool:
+    return (part := GGUF_PART.fullmatch(name)) is not None and int(part["number"]) > 1
 
 
 def asset_names(names: Collection[str]) -> list[str]:
@@ -86,6 +92,8 @@ def companions(entry: Path) -> list[str]:
     """The further weight files that `entry` refers to, relative to its folder."""
     if entry.name.endswith(".index.json"):
         names = sorted(set(read_json(entry).get("weight_map", {}).values()))
+    elif part := GGUF_PART.fullmatch(entry.name):
+        names = [f"{part['stem']}-{n:05}-of-{part['count']}.gguf" for n in range(2, int(part["count"]) + 1)]
     elif entry.name not in TRANSFORMERS_WEIGHTS and sniff(entry) is Format.ONNX:
         names = describe_onnx(entry).weight_files
     else:
@@ -159,6 +167,12 @@ def _single_file(entry: Path) -> Layout:
     if entry.is_symlink() and not all((entry.parent / name).exists() for name in companions(entry)):
         entry = entry.parent / entry.readlink()
         return _single_file(entry)
+    if model_format is Format.GGUF:
+        # It holds its own tokenizer, so nothing else beside it counts.
+        parts = {name: entry.parent / name for name in (entry.name, *companions(entry))}
+        for part in parts.values():
+            read_head(part)
+        return Layout(model_format, entry.parent, entry, parts)
     # Published ONNX files lie in onnx/, one level below their tokenizer.
     homes = [entry.parent, entry.parent.parent] if entry.parent.name == "onnx" else [entry.parent]
     assets = next((home for home in homes if any((home / name).is_file() for name in PREPROCESSORS)), None)

@@ -32,6 +32,10 @@ class Format(StrEnum):
     TRANSFORMERS = "transformers"
     PYTHON = "python"
     PICKLE = "pickle"
+    GGUF = "gguf"
+    #: Folders that a build makes for the engine of that name.
+    GENAI = "onnxruntime_genai"
+    MLX = "mlx"
 
 
 TORCH_FORMATS = frozenset({Format.PT2, Format.TORCHSCRIPT, Format.TRANSFORMERS, Format.PYTHON, Format.PICKLE})

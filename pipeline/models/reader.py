@@ -38,6 +38,10 @@ def read_layout(layout: Layout, trust: bool, **provenance: Any) -> Model:
     model = replace(model, **provenance)
     if model.format is Format.ONNX:
         return _with_onnx_signature(model, layout)
+    if model.format is Format.GGUF:
+        from pipeline.models.gguf_file import with_gguf_signature
+
+        return with_gguf_signature(model)
     if model.format is Format.PICKLE:
         return with_torch_signature(model, remember=False)
     headless = model.format is Format.TRANSFORMERS and _pools_hidden_states(model.path)

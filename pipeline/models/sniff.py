@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from pipeline.errors import RequestError, UnsupportedError, nearest
+from pipeline.errors import RequestError, nearest
 from pipeline.models.model import Format
 
 FETCH_AGAIN = "Download or export it again."
@@ -40,9 +40,7 @@ def sniff(path: Path) -> Format:
     if head.startswith(b"\x80"):
         return Format.PICKLE
     if head.startswith(b"GGUF"):
-        raise UnsupportedError(
-            f"{path} is a GGUF file, which no bundled engine runs. Give the model's transformers folder."
-        )
+        return Format.GGUF
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise RequestError(f"{path} is a web page, not a model. Download the file that the page links to.")
     # ONNX has no magic number: parsing it is the test.

@@ -19,14 +19,14 @@ from pipeline.models.torch_module import Tensors, TorchModule
 from pipeline.models.trust import untrusted
 
 
-def load_transformers(model: Model) -> TorchModule:
+def load_transformers(model: Model, dtype: torch.dtype = torch.float32) -> TorchModule:
     _check_safetensors(model)
     transformers.logging.disable_progress_bar()
     try:
         # Without `dtype`, a checkpoint saved in half precision would run in it under the label fp32.
         module, report = _model_class(model).from_pretrained(
             model.path,
-            dtype=torch.float32,
+            dtype=dtype,
             trust_remote_code=model.trust,
             weights_only=not model.trust,
             output_loading_info=True,

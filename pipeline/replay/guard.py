@@ -43,6 +43,8 @@ def _code_allowed_at(path: tuple[str, ...]) -> list[str] | None:
             return list(bundled_options("stages"))
         case ("model", "factory"):
             return [TINY]
+        case ("engine" | "engine_options", *_, "converter"):
+            return []
         case (group, "_target_"):
             return list(bundled_options(group))
         case (*_, "_target_"):

@@ -18,7 +18,7 @@ from pipeline.config.overrides import key_in
 from pipeline.config.pinning import PATH_KEYS, pinned, with_paths
 from pipeline.config.schema import PredictConfig, RunConfig, TrackingConfig
 from pipeline.config.secrets import MASK
-from pipeline.config.settings import leaves
+from pipeline.config.settings import FORMER_DEFAULTS, leaves, predates_generation
 from pipeline.errors import RequestError
 from pipeline.replay.guard import require_harmless, without_file_options
 from pipeline.runs.launch import Launch
@@ -29,6 +29,7 @@ from pipeline.runs.supervisor import RunRequest, for_worker
 PLACES = ("tracking", "output_dir", "sweep", "tune")
 SWAPPABLE_GROUPS = ("device", "engine")
 FIXED_GROUPS = ("model", "task", "job", "experiment")
+AUTO_TASK, TENSORS_TASK = "pipeline.tasks.auto.AutoTask", "pipeline.tasks.tensors.Tensors"
 
 
 def own_config(launch: Launch) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     if not all(isinstance(stored.get(group), dict) for group in ("model", "engine", "job", "tracking")):
         raise RequestError(f"Run {run.id} has no whole config. Restore its result.json.")
     experiment, output = stored["tracking"].get("experiment"), stored["job"].get("output")
-    stored = _without_places(pinned(stored, run))
+    stored = _without_places(pinned(_migrated(stored, run), run))
     if trust:
         launch.helpers.import_paths = [*launch.helpers.import_paths, run.environment.get("working_dir", "")]
     else:
@@ -75,6 +76,21 @@ def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     has_own_output = config["job"]["_target_"] == PredictConfig._target_ and not config["job"]["output"]
     suffix = re.search(r"\.\w+$", str(output or ""))
     return Restored(config, suffix[0] if suffix and has_own_output else None)
+
+
+def _migrated(stored: dict[str, Any], run: RunRecord) -> dict[str, Any]:
+    """Before there was `task=generate`, `auto` ran a language model for one forward pass."""
+    if not predates_generation(stored):
+        return stored
+    task, parity = dict(stored.get("task", {})), dict(stored.get("parity", {}))
+    if task.get("_target_") == AUTO_TASK:
+        if run.task.get("name") == "tensors" and "input_ids" in run.data.get("shapes", {}):
+            task["_target_"] = TENSORS_TASK
+        elif task.get("top_k") == FORMER_DEFAULTS["task.top_k"]:
+            task["top_k"] = None
+    if parity.get("min_agreement") == FORMER_DEFAULTS["parity.min_agreement"]:
+        parity["min_agreement"] = None
+    return stored | {"task": task, "parity": parity}
 
 
 def _is_ours(override: str) -> bool:

@@ -1,21 +1,36 @@
 """`task=auto`: the model's own files say what it is for."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from typing import Any
 
-from pipeline.config.schema import TaskConfig
+from pipeline.config.schema import GenerateConfig, TaskConfig
+from pipeline.errors import RequestError
 from pipeline.files import read_json_if_present
+from pipeline.models.language import is_language_model
 from pipeline.models.layout import TOKENIZER_FILES
 from pipeline.models.model import Format, Model
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.tasks.base import Task
 from pipeline.tasks.classify import ClassifyImage, ClassifyText
 from pipeline.tasks.embed import EMBEDDING_OUTPUTS, Embed, is_bare_encoder
+from pipeline.tasks.generate import Generate
 from pipeline.tasks.tensors import Tensors
 
 
-class AutoTask(TaskConfig):
-    def for_model(self, model: Model) -> tuple[Task, Model]:
-        return _detect(model)(**asdict(self)).for_model(model)
+class AutoTask(GenerateConfig):
+    def for_model(self, model: Model, may_generate: bool = True) -> tuple[Task, Model]:
+        if may_generate and is_language_model(model):
+            return Generate(**asdict(self)).for_model(model)
+        kind = _detect(model)
+        if options := self.generation_options():
+            raise RequestError(f"task.{options[0]} does not apply to the task {kind.name}. Remove it.")
+        shared: dict[str, Any] = {option.name: getattr(self, option.name) for option in fields(TaskConfig)}
+        shared["top_k"] = self.top_k or 1
+        return kind(**shared).for_model(model)
+
+    def generation_options(self) -> list[str]:
+        shared = {option.name for option in fields(TaskConfig)}
+        return [name for name, value in asdict(self).items() if name not in shared and value is not None]
 
 
 def _detect(model: Model) -> type[Embed | ClassifyText | ClassifyImage | Tensors]:

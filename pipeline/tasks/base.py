@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.build.graph import Graph
 from pipeline.build.inputs import InputHints
 from pipeline.config.schema import TaskConfig
 from pipeline.data.dataset import Dataset
@@ -57,6 +58,9 @@ class Task(ABC):
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         """What a build must get right, one row to an input row."""
 
+    def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
+        return self.answer(feeds, graph.run(feeds))
+
     def columns(self, answer: Arrays) -> dict[str, Any]:
         """The output's columns, as NumPy or Arrow arrays."""
         return dict(answer)
@@ -82,7 +86,7 @@ class Task(ABC):
 
 
 class BundledTask(TaskConfig, Task):
-    """The bundled tasks share one schema, so that `task=auto` takes the options of any."""
+    """These tasks share one schema, and each refuses the options that are another's."""
 
     takes: tuple[str, ...] = ()
 

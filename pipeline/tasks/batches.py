@@ -16,6 +16,10 @@ ACCELERATOR_TOKEN_BUDGET = 16_384
 # For a very small model, the cost of a call outweighs the work in it.
 SMALL_MODEL_WEIGHTS = 1_000_000
 SMALL_MODEL_TOKEN_BUDGET = 4096
+#: Rows, and tokens of prompts and replies together.
+CPU_GENERATION, ACCELERATOR_GENERATION = (16, 8192), (64, 32_768)
+# llama.cpp's limit.
+MOST_GENERATED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ class Batching:
     def for_model(cls, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> "Batching":
         on_cpu = SMALL_MODEL_TOKEN_BUDGET if weights < SMALL_MODEL_WEIGHTS else CPU_TOKEN_BUDGET
         return cls(on_cpu if device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET, max_rows, fixed_rows)
+
+    @classmethod
+    def for_generation(cls, device: Device, max_rows: int | None) -> "Batching":
+        """The budget bounds the key-value cache. A batch lasts as long as its longest reply, so few rows are best."""
+        rows, budget = CPU_GENERATION if device.type is DeviceType.CPU else ACCELERATOR_GENERATION
+        return cls(budget, min(max_rows or rows, MOST_GENERATED_ROWS))
 
     def split(self, encoded: Encoded, positions: Iterable[int]) -> Iterator[Positions]:
         """Longest first, so that the short batches at the end even out the streams."""

@@ -14,6 +14,7 @@ from pipeline.engines.base import Engine, Target
 from pipeline.engines.registry import engines_for
 from pipeline.errors import RequestError, UnavailableError, UnsupportedError
 from pipeline.runs.survey import context_with
+from pipeline.tasks.generate import Generate
 from pipeline.tuning.space import Options, Variant
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,12 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
     """`engines` holds each one's config section. What the user named and this machine lacks is an error."""
     context = context_with("model", config)
     model, cores = context.model, usable_cores()
+    generates = isinstance(context.task, Generate)
     variants: dict[Variant, int] = {}
     for name, section in engines.items():
         engine = engines_for(instantiate(section, "engine"))[0]
+        if not takes(engine, model.format, generates):
+            continue
         try:
             engine.require_installed()
         except UnavailableError as missing:
@@ -36,13 +40,15 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
                 raise
             log.info("Left out: %s", missing)
             continue
-        for device in _devices(engine, allowed.get("device")) if takes(engine, model.format) else ():
+        for device in _devices(engine, allowed.get("device")):
             has = engine.precisions(device) if model.precision == "fp32" else [model.precision]
             usual = [each for each in has if each == model.precision or not _is_emulated(each, device)]
+            # The gate lets int4 cost a good deal of quality, so it is tried only by name.
+            usual = [each for each in usual if each == model.precision or each != "int4"]
             wanted = {model.precision if each == "auto" else each for each in allowed.get("precision", usual)}
             for precision in (each for each in has if each in wanted):
                 target = Target(device, precision, cores)
-                variants[Variant(name, str(device), precision)] = engine.best_streams(model, target)
+                variants[Variant(name, str(device), precision)] = 1 if generates else engine.best_streams(model, target)
     if not variants:
         asked = " ".join(f"{key}={','.join(map(str, values))}" for key, values in allowed.items())
         raise RequestError(

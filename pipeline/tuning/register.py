@@ -18,6 +18,7 @@ from mlflow.types import TensorSpec as MlflowTensor
 
 from pipeline.build.export import export_to_onnx
 from pipeline.build.inputs import batch_size_of, synthetic_inputs
+from pipeline.build.text_build import TextBuild
 from pipeline.errors import RunError, brief
 from pipeline.models.layout import OWN_FLAVOUR, asset_names, is_pooling_file, locate, names_in
 from pipeline.models.model import Format, Model, TensorSpec
@@ -28,13 +29,14 @@ from pipeline.tracking.store import connect, exclusive, fail_fast, resolve_uri
 
 ARTIFACT = "model"
 #: Formats whose files hold the whole model, and no code.
-SELF_CONTAINED = (Format.TRANSFORMERS, Format.PT2, Format.TORCHSCRIPT)
+SELF_CONTAINED = (Format.TRANSFORMERS, Format.PT2, Format.TORCHSCRIPT, Format.GGUF)
 
 
 def register(config: dict[str, Any], name: str, run_id: str, settings: dict[str, str]) -> tuple[str, bool]:
     """Returns the version, and whether the model had to be exported to be stored."""
     context = context_with("build", config)
-    model = context.build.model
+    # What an engine decodes with is made again from the source.
+    model = context.model if isinstance(context.build, TextBuild) else context.build.model
     if is_exported := model.format not in (Format.ONNX, *SELF_CONTAINED):
         model = export_to_onnx(model, context.hints, lambda: context.samples).model
     uri = resolve_uri(config["tracking"]["uri"], config["output_dir"])
@@ -43,7 +45,7 @@ def register(config: dict[str, Any], name: str, run_id: str, settings: dict[str,
         if model.format is Format.ONNX:
             _save_onnx(model, folder, settings)
         else:
-            _save_files(context, folder, settings)
+            _save_files(context, model, folder, settings)
         _add_preprocessing(context.model, folder)
         fail_fast()
         try:
@@ -71,12 +73,14 @@ def _save_onnx(model: Model, folder: Path, settings: dict[str, str]) -> None:
     )
 
 
-def _save_files(context: RunContext, folder: Path, settings: dict[str, str]) -> None:
+def _save_files(context: RunContext, model: Model, folder: Path, settings: dict[str, str]) -> None:
     """MLflow's torch flavours would pickle the module, and loading a pickle runs code."""
-    build, layout = context.build, locate([context.build.model.path])
+    build, layout = context.build, locate([model.path])
     layout.copy_to(folder)
     with build.open() as graph:
-        graph.run(synthetic_inputs(build.inputs, context.hints, batch_size_of(build.inputs, context.hints, None), 0))
+        if not isinstance(build, TextBuild):
+            rows = batch_size_of(build.inputs, context.hints, None)
+            graph.run(synthetic_inputs(build.inputs, context.hints, rows, 0))
         signature = ModelSignature(_schema(graph.inputs), _schema(graph.outputs))
     manifest = Manifest(signature=signature, metadata=settings)
     manifest.add_flavor(OWN_FLAVOUR, data=layout.entry.relative_to(layout.root).as_posix())

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -13,10 +14,13 @@ from pipeline.data.rows import plain_name
 from pipeline.jobs.answers import SAMPLED_ROWS, SAMPLED_VALUES, Answers, flattened
 from pipeline.jobs.predict.journal import CLASS, ERROR, TRUNCATED, Journal
 from pipeline.jobs.predict.quality import Score
+from pipeline.tasks.generate import OUTPUT_TOKENS, UNFINISHED
 
 log = logging.getLogger(__name__)
 
 LISTED_FAILURES = 100
+#: Our own columns that are summed into a metric.
+SUMS = {TRUNCATED: "rows_truncated", UNFINISHED: "rows_unfinished", OUTPUT_TOKENS: "output_tokens"}
 
 
 class Assembly:
@@ -27,14 +31,14 @@ class Assembly:
         self._names = self._free_names([*made, ERROR] if with_errors else made)
         self.results = [self._names[name] for name in made]
         self.failures: list[dict[str, object]] = []
-        self._failed = self._truncated = 0
+        self._failed, self._sums = 0, Counter[str]()
         self._score = Score(classes)
         self._made = made
         #: Of rows spread evenly over the output.
         self.answers: Answers = {}
 
     def tables(self) -> Iterator[pa.Table]:
-        self.failures, self._failed, self._truncated, self._score = [], 0, 0, Score(self._classes)
+        self.failures, self._failed, self._sums, self._score = [], 0, Counter(), Score(self._classes)
         self.answers = {name: [] for name in self._made}
         label = self._data.label_column
         for rows in self._data.windows():
@@ -54,13 +58,12 @@ class Assembly:
     def metrics(self) -> dict[str, float]:
         """Of the whole output, resumed rows included."""
         counts: dict[str, float] = {"rows": self._data.rows, "rows_failed": self._failed}
-        if TRUNCATED in self._schema.names:
-            counts["rows_truncated"] = self._truncated
+        counts |= {name: self._sums[column] for column, name in SUMS.items() if column in self._schema.names}
         return counts | (self._score.metrics() if self._data.label_column else {})
 
     def _count(self, results: pa.Table, first: int) -> None:
-        if TRUNCATED in results.column_names:
-            self._truncated += results[TRUNCATED].to_pylist().count(True)
+        for column in SUMS.keys() & results.column_names:
+            self._sums[column] += sum(filter(None, results[column].to_pylist()))
         if failed := results.num_rows - results[ERROR].null_count:
             self._failed += failed
             errors = enumerate(results[ERROR].to_pylist(), start=first + 1)

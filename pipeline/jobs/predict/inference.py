@@ -88,7 +88,7 @@ class Inference:
         graph = self._idle.get()
         try:
             with self._watch("infer"):
-                answer = self._task.answer(feeds, graph.run(feeds))
+                answer = self._task.infer(graph, feeds)
                 if self._unchecked and len(positions) > 1:
                     self._unchecked = False
                     self._check_independence(graph, encoded, positions, answer)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.build.build import Build
 from pipeline.build.inputs import fixed_batch_of
+from pipeline.build.text_build import TextBuild
 from pipeline.cache.store import key_of
 from pipeline.config.schema import PredictConfig
 from pipeline.data.writers import writer_for
@@ -18,7 +19,7 @@ from pipeline.jobs.base import Job
 from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.quality import read_labels
 from pipeline.jobs.predict.session import PredictPlan, predict, refuse_to_replace
-from pipeline.jobs.profile import add_profile, require_profiler
+from pipeline.jobs.profile import add_profile, refuse_to_profile_text, require_profiler
 from pipeline.runs.context import RunContext
 from pipeline.runs.process import FreshCall
 from pipeline.runs.record import PREDICTIONS_NAME
@@ -52,13 +53,17 @@ class Predict(PredictConfig, Job):
         except OSError as error:
             raise RequestError(f"Cannot write to {output.parent}: {error.strerror}. Change job.output.") from error
 
+    def check_task(self, context: RunContext) -> None:
+        refuse_to_profile_text(context, self.profile)
+
     def get_ready(self, context: RunContext) -> None:
         """The model opens in a process of its own, where no conversion has touched the memory peak."""
         if self.profile:
             require_profiler(context.build.engine)
         self._plan = plan = self._make_plan(context)
         self._built = context.build
-        self._call = FreshCall(predict, plan, threads=plan.build.target.threads // plan.streams or 1, spin=False)
+        target = plan.build.target
+        self._call = FreshCall(predict, plan, threads=target.threads // plan.streams or 1, spin=target.spin)
         self._call.until_it_asks()
 
     def run(self, context: RunContext) -> None:
@@ -84,6 +89,11 @@ class Predict(PredictConfig, Job):
             )
         if truncated := predicted.metrics.get("rows_truncated"):
             log.warning("Rows cut to the length limit: %d. Split long texts to use all of them.", truncated)
+        if unfinished := predicted.metrics.get("rows_unfinished"):
+            log.warning(
+                "Replies that ran out of tokens: %d. Raise task.max_new_tokens, as far as the context allows.",
+                unfinished,
+            )
 
     def _make_plan(self, context: RunContext) -> PredictPlan:
         build, data, task, output = context.build, context.data, context.prepared_task, self._output(context)
@@ -94,18 +104,22 @@ class Predict(PredictConfig, Job):
         home = user_path(context.config.output_dir) / ".partial" / key[:32]
         if self.output:
             home = output.with_name(f".{output.name}.partial")
-        parallel = build.engine.best_streams(build.model, build.target)
+        ceiling, device = context.number("batch_size"), build.target.device
+        # Decoding is bound by memory, so a batch helps it and a second stream does not. Its threads meet at every
+        # operator, and have no other work to starve.
+        generates = isinstance(build, TextBuild)
+        parallel = 1 if generates else build.engine.best_streams(build.model, build.target)
         return PredictPlan(
-            build=replace(build, target=replace(build.target, spin=False)),
+            build=replace(build, target=replace(build.target, spin=generates)),
             task=task,
             data=data,
-            batching=Batching.for_model(
-                context.model.weights, build.target.device, context.number("batch_size"), fixed_batch_of(build.inputs)
-            ),
+            batching=Batching.for_generation(device, ceiling)
+            if generates
+            else Batching.for_model(context.model.weights, device, ceiling, fixed_batch_of(build.inputs)),
             streams=context.number("streams") or (parallel if data.rows >= ROWS_PER_STREAM * parallel else 1),
             journal=Journal(home, key),
-            warm_up=context.samples.checks(WARM_UP_ROWS, build.target.device, False)
-            if build.prepares_each_shape
+            warm_up=context.samples.checks(WARM_UP_ROWS, device, False)
+            if build.prepares_each_shape and not generates
             else [],
             output=output,
             overwrite=self.overwrite,

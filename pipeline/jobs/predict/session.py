@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from pipeline.build.build import Build
 from pipeline.build.graph import Graph, total_compile_s
+from pipeline.build.text_build import TextBuild
 from pipeline.data.dataset import Dataset
 from pipeline.data.writers import Output, npy_dtype, writer_for
 from pipeline.devices.device import DeviceType
@@ -32,6 +33,7 @@ from pipeline.runs.child import end_start_up, tell_parent
 from pipeline.runs.messages import Progress, wait_for_quiet
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching
+from pipeline.tasks.generate import OUTPUT_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +110,7 @@ class _Attempt:
         self._plan, self._graphs, self._watch = plan, graphs, Stopwatch()
         self._resumed = self._done = plan.journal.recover(keep_failures=plan.skip_errors)
         self._began = self._reported = time.perf_counter()
+        self._tokens = 0
         self._first_results: pa.Table | None = None
 
     def run(self) -> Predicted:
@@ -130,12 +133,16 @@ class _Attempt:
         engine = {"streams": plan.streams, "threads": sum(g.threads for g in graphs), "placement": graphs[0].placement}
         if self._done > self._resumed:
             metrics["throughput_per_s"] = (self._done - self._resumed) / seconds
+            metrics |= {"output_tokens_per_s": self._tokens / seconds} if self._tokens else {}
             engine["batch_size"] = plan.batching.fixed_rows or executor.largest_batch
         return Predicted(metrics, engine, assembly.failures, assembly.answers)
 
     def _threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
         target, streams = self._plan.build.target, self._plan.streams
+        if isinstance(self._plan.build, TextBuild):
+            # Each calling thread would get an OpenMP team of its own, and there is nothing to prepare.
+            return streams
         if target.device.type is not DeviceType.CPU:
             return streams + target.threads
         return streams if streams == target.threads else streams + 1
@@ -147,6 +154,8 @@ class _Attempt:
             self._first_results = self._first_results or sample
             npy_dtype([self._first_results, sample])
         self._done += table.num_rows
+        if OUTPUT_TOKENS in table.column_names:
+            self._tokens += sum(table[OUTPUT_TOKENS].to_pylist())
         if time.perf_counter() - self._reported >= REPORT_EVERY_S and self._done < self._plan.data.rows:
             self._report()
 

@@ -1,0 +1,66 @@
+"""A runtime's own converter, run once on a transformers folder and cached."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pipeline.cache.store import cached_folder, key_of
+from pipeline.errors import ConversionError
+from pipeline.models.model import Format, Model
+
+log = logging.getLogger(__name__)
+
+# Raise this when a change of ours alters a converted model.
+CONVERSION_VERSION = 1
+
+
+def converted(source: Model, to: Format, precision: str, how: Any, write: Callable[[Path], None]) -> tuple[Model, bool]:
+    """`write` makes the file or folder at the path that it is given. `how` is all else that decides the result."""
+    name = f"model.{to}"
+
+    def fill(folder: Path) -> None:
+        log.info("converting %s to %s at %s (once; the result is cached)", source.name, to, precision)
+        write(folder / name)
+
+    key = key_of("converted", CONVERSION_VERSION, source.sha256, version("transformers"), to, precision, how)
+    folder, cache_hit = cached_folder("builds", key, fill)
+    return replace(source, format=to, path=folder / name, files=(), sha256=key, precision=precision), cache_hit
+
+
+@contextmanager
+def own_files(model: Model) -> Iterator[Path]:
+    """Links to just the files that the digest covers. A converter reads, and may import, whatever lies there."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        for file in model.files:
+            link = folder / file.relative_to(model.path)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
+        yield folder
+
+
+def run_converter(what: str, model: Model, arguments: Sequence[object], folder: Path) -> None:
+    """Python with `arguments`, in `folder`. All that it prints goes to the run's log if it fails."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        last = done.stdout.strip().rpartition("\n")[2] if done.returncode > 0 else "it was killed, perhaps for memory"
+        cause = last.replace(str(folder / "model"), model.name)[:400].rstrip(".")
+        error = ConversionError(f"{what} cannot convert {model.name}: {cause}. Use engine=torch.")
+        raise error from RuntimeError(done.stdout)

@@ -1,0 +1,49 @@
+"""What an engine implements to generate text. It sees token ids only: no text, no stop strings, no clock."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.engines.placement import Placement
+
+#: Picks the next token of a row, given that row's logits, which are valid only during the call.
+Choose = Callable[[int, NDArray[np.float32]], int]
+#: Each item is one step, and holds the new token of each row that took part.
+Steps = Generator[dict[int, int], None, None]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: Sequence[Sequence[int]]
+    #: Tokens for each row. The longest prompt and these fit in the context together.
+    count: int
+    #: None leaves it to the runtime to take the likeliest.
+    choose: Choose | None = None
+    #: A benchmark needs all `count` tokens, even if the model would end its text sooner.
+    past_the_end: bool = False
+    #: The caller adds the rows that it has heard enough of. An engine may stop working on those.
+    finished: set[int] = field(default_factory=set)
+
+
+class Decoder(ABC):
+    """One language model, opened. It serves one request at a time."""
+
+    #: The thread count that the runtime reports, where it has one to report.
+    threads: int | None = None
+    placement: Mapping[str, int] = {}
+    #: On an accelerator, what runs there and what does not, if the runtime tells.
+    operators: Placement | None = None
+
+    @abstractmethod
+    def stream(self, request: Request) -> Steps:
+        """Start from an empty cache, and yield each step once its tokens are on the host."""
+
+    def device_bytes(self) -> int | None:
+        """The most device memory held so far, if the runtime knows."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Release what dropping the object would not."""

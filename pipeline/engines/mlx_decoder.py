@@ -1,0 +1,70 @@
+"""Generation on mlx-lm's own two loops: one for a single prompt, and one for a batch."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.utils import load_model
+
+from pipeline.devices.device import DeviceType
+from pipeline.engines.base import Target
+from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.models.model import Model
+
+
+class MlxDecoder(Decoder):
+    def __init__(self, model: Model, target: Target) -> None:
+        self._on_gpu = target.device.type is DeviceType.METAL
+        self._stream = mx.new_thread_local_stream(mx.Device(mx.gpu if self._on_gpu else mx.cpu))
+        with mx.stream(self._stream):
+            self._model = load_model(model.path, trust_remote_code=model.trust)[0]
+            # An array that is still lazy can be computed only by the thread that made it.
+            mx.eval(self._model.state)
+
+    def stream(self, request: Request) -> Steps:
+        try:
+            yield from self._alone(request) if len(request.prompts) == 1 else self._together(request)
+        finally:
+            # Both loops work one step ahead, which must not run on into the next request's time.
+            mx.synchronize(self._stream)
+
+    def device_bytes(self) -> int | None:
+        return mx.get_peak_memory() if self._on_gpu else None
+
+    def close(self) -> None:
+        del self._model
+        mx.clear_cache()
+
+    def _alone(self, request: Request) -> Steps:
+        prompt, sampler = mx.array(list(request.prompts[0])), _sampler(request, 0)
+        with closing(
+            generate_step(prompt, self._model, self._stream, max_tokens=request.count, sampler=sampler)
+        ) as steps:
+            for token, _ in steps:
+                yield {0: token}
+
+    def _together(self, request: Request) -> Steps:
+        rows = range(len(request.prompts))
+        sizes = {"prefill_batch_size": len(rows), "completion_batch_size": len(rows)}
+        with closing(BatchGenerator(self._model, max_tokens=request.count, stream=self._stream, **sizes)) as batch:
+            ids = batch.insert(list(map(list, request.prompts)), samplers=[_sampler(request, row) for row in rows])
+            row_of = dict(zip(ids, rows, strict=True))
+            while responses := batch.next_generated():
+                yield {row_of[response.uid]: response.token for response in responses}
+                going = (response.uid for response in responses if response.finish_reason is None)
+                if done := [uid for uid in going if row_of[uid] in request.finished]:
+                    with mx.stream(self._stream):
+                        batch.remove(done)
+
+
+def _sampler(request: Request, row: int) -> Callable[[Any], Any] | None:
+    if (choose := request.choose) is None:
+        return None
+    left = iter(range(request.count))
+    # The step ahead asks for one token more than was requested.
+    return lambda logits: mx.array(
+        [0 if next(left, None) is None else choose(row, np.array(logits[0].astype(mx.float32)))], mx.uint32
+    )

@@ -1,0 +1,61 @@
+"""How a reply is drawn, and where it ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.rules import check_fields
+from pipeline.config.schema import GenerateConfig, RunConfig
+from pipeline.engines.decoder import Choose
+from pipeline.errors import RequestError, RunError, suggest
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int = 256
+    stop: Sequence[str] = ()
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+
+    @classmethod
+    def of(cls, prefix: str = "", **given: Any) -> "Options":
+        """Checked. A value of None stands for the default."""
+        known = [option.name for option in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise RequestError(f"Unknown option '{unknown[0]}'. {suggest(unknown[0], [*known, 'chat', 'system'])}")
+        given = {name: value for name, value in given.items() if value is not None}
+        check_fields(GenerateConfig, given, prefix)
+        check_fields(RunConfig, given)
+        stop = given.get("stop", ())
+        given["stop"] = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+        if not all(isinstance(text, str) and text for text in given["stop"]):
+            raise RequestError(f"{prefix}stop is a text or a list of texts, none of them empty. Put each in quotes.")
+        if not given.get("temperature") and (idle := [name for name in ("top_p", "top_k") if given.get(name, 1) != 1]):
+            raise RequestError(f"{prefix}{idle[0]} acts only on sampling. Set {prefix}temperature above 0 too.")
+        return cls(**given)
+
+    def chooser(self, numbers: Sequence[int]) -> Choose | None:
+        """Each row draws from the seed and its own number, so its text depends on no batch, engine or resume."""
+        if not self.temperature:
+            return None
+        generators = [np.random.default_rng([self.seed, number]) for number in numbers]
+        return lambda row, logits: self._draw(logits, generators[row].random())
+
+    def _draw(self, logits: NDArray[np.float32], uniform: float) -> int:
+        """Temperature, then top-k, then top-p: transformers' order."""
+        if not np.isfinite(best := logits.max()):
+            raise RunError("The model's scores hold NaN or infinity. Try another precision or engine.")
+        weights = np.exp((logits - best).astype(np.float64) / self.temperature)
+        if self.top_k and self.top_k < len(weights):
+            weights[weights < np.partition(weights, -self.top_k)[-self.top_k]] = 0
+        if self.top_p is not None and self.top_p < 1:
+            ordered = np.sort(weights)[::-1]
+            running = np.cumsum(ordered)
+            weights[weights < ordered[np.searchsorted(running, self.top_p * running[-1])]] = 0
+        running = np.cumsum(weights)
+        return int(np.searchsorted(running, uniform * running[-1], side="right"))
