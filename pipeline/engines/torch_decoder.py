@@ -1,4 +1,4 @@
-"""Generation on a transformers model, with its own key-value cache."""
+"""Generation on a transformers model, with its own cache."""
 
 import gc
 import inspect
@@ -9,9 +9,11 @@ import torch
 from pipeline.engines.base import Target
 from pipeline.engines.decoder import Decoder, Request, Steps
 from pipeline.engines.torch_arrays import HALF_TYPES
-from pipeline.errors import UnsupportedError
 from pipeline.models.model import Model
 from pipeline.models.transformers_folder import load_transformers
+
+#: What models and releases of transformers call it.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class TorchDecoder(Decoder):
@@ -21,9 +23,7 @@ class TorchDecoder(Decoder):
         # Casting afterwards would also round the rotary frequencies, which transformers keeps in fp32.
         module = load_transformers(model, HALF_TYPES.get(target.precision, torch.float32)).module
         self._accepted = inspect.signature(module.forward).parameters
-        if "past_key_values" not in self._accepted:
-            raise UnsupportedError(f"torch cannot generate with {model.name}, which has no key-value cache. Try ggml.")
-        self._module = module.to(self._device)
+        self._module: Any = module.to(self._device)
 
     def stream(self, request: Request) -> Steps:
         if self._device.type == "cuda":
@@ -34,16 +34,16 @@ class TorchDecoder(Decoder):
         # Padding goes on the left, and a row's positions count from its first real token.
         positions = torch.arange(width + request.count, device=self._device) - (width - lengths)[:, None]
         mask, positions = (positions >= 0).long(), positions.clamp(min=0)
-        cache, start = None, 0
+        cache: dict[str, Any] = {}
         for end in range(width, width + request.count):
-            logits, cache = self._forward(ids, mask[:, :end], positions[:, start:end], cache)
+            logits, cache = self._forward(ids, mask[:, :end], positions[:, :end], cache)
             if request.choose:
                 tokens = [request.choose(row, each) for row, each in enumerate(logits.float().cpu().numpy())]
-                ids = torch.tensor(tokens, device=self._device)[:, None]
+                new = torch.tensor(tokens, device=self._device)
             else:
-                ids = logits.argmax(dim=-1, keepdim=True)
-            start = end
-            yield dict(enumerate(ids[:, 0].tolist()))
+                new = logits.argmax(dim=-1)
+            ids = torch.cat([ids, new[:, None]], dim=1)
+            yield dict(enumerate(new.tolist()))
 
     def device_bytes(self) -> int | None:
         return torch.mps.driver_allocated_memory() if self._device.type == "mps" else None
@@ -57,6 +57,11 @@ class TorchDecoder(Decoder):
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any) -> tuple[Any, Any]:
         optional = {"position_ids": positions, "logits_to_keep": 1}
         given = {name: value for name, value in optional.items() if name in self._accepted}
+        step = {"next_sequence_length": 1 if cache else None, "is_first_iteration": not cache}
         with torch.inference_mode():
-            result = self._module(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True, **given)
-        return result.logits[:, -1], result.past_key_values
+            # The hook through which `generate` lets each architecture feed its own cache.
+            inputs = self._module.prepare_inputs_for_generation(
+                ids, attention_mask=mask, use_cache=True, **step, **given, **cache
+            )
+            result = self._module(**inputs, return_dict=True)
+        return result.logits[:, -1], {name: value for name, value in result.items() if name in CACHE_NAMES}
