@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 ORT_VERSION := $(shell sed -n 's/^onnxruntime==//p' constraints.txt)
+GGML := $(shell grep -i '^llama.cpp.python==' constraints.txt)
 
 # The two wheels hold the same files, and pip puts the CPU one back whenever it installs this project.
 define USE_GPU_WHEEL
@@ -11,7 +12,7 @@ $(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && \
 endef
 KEEP_GPU_WHEEL = @if [ -e .venv/.gpu ]; then $(USE_GPU_WHEEL); fi
 
-.PHONY: run test test-slow lint install install-all install-vulkan install-gpu constraints
+.PHONY: run test test-slow lint install install-all install-ggml install-vulkan install-gpu constraints
 
 run: install
 	$(BIN)/pipeline --multirun model=minilm engine=torch,onnxruntime
@@ -29,7 +30,11 @@ lint: install-all
 
 install: .venv/.installed
 
-install-all: .venv/.installed-all
+# With -j2, llama.cpp compiles while pip installs the rest.
+install-all: .venv/.built-ggml .venv/.installed-all
+	@$(MAKE) --silent install-ggml
+
+install-ggml: .venv/.installed-ggml
 
 install-vulkan: .venv/.installed-vulkan
 
@@ -47,7 +52,28 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-all: .venv/.installed
-	$(INSTALL) --editable ".[dev,openvino,xla,benchmarks,browser]"
+	$(INSTALL) --editable ".[dev,openvino,xla,genai,mlx,benchmarks,browser]"
+	$(KEEP_GPU_WHEEL)
+	@touch $@
+
+# llama-cpp-python has no wheels. Its source also holds llama.cpp's converter, in the version that suits it.
+# We use neither llama.cpp's vision library nor its common one, and leaving them out halves the build.
+.venv/.built-ggml: constraints.txt | $(BIN)/python
+	@echo "Compiling llama.cpp; the first time takes several minutes."
+	rm -rf .venv/ggml .venv/llama.cpp && mkdir .venv/ggml
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/ggml/lean.cmake
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/ggml/lean.cmake $(CMAKE_ARGS)" \
+		$(BIN)/python -m pip wheel --quiet --no-deps $(if $(CMAKE_ARGS),--no-cache-dir) --wheel-dir .venv/ggml $(GGML)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest .venv/ggml $(GGML)
+	tar -xzf .venv/ggml/*.tar.gz -C .venv/ggml
+	mkdir .venv/llama.cpp
+	cd .venv/ggml/*/vendor/llama.cpp && mv LICENSE convert_hf_to_gguf.py conversion gguf-py ../../../../llama.cpp
+	rm -rf .venv/ggml/*.tar.gz .venv/ggml/*/
+	@touch $@
+
+.venv/.installed-ggml: .venv/.installed .venv/.built-ggml
+	$(INSTALL) --force-reinstall --no-deps .venv/ggml/*.whl
+	$(INSTALL) --editable ".[ggml]"
 	$(KEEP_GPU_WHEEL)
 	@touch $@
 

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import pipeline  # noqa: F401 - turns telemetry off before any library is imported
 from pipeline.devices.nvidia import cards
-from tests import makers
+from tests import language, makers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -80,6 +80,11 @@ def bert(tmp_path_factory):
 def sentiment(tmp_path_factory):
     labels = {0: "NEGATIVE", 1: "NEUTRAL", 2: "POSITIVE"}
     return makers.bert_folder(tmp_path_factory.mktemp("sentiment"), "BertForSequenceClassification", id2label=labels)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return language.llama_folder(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ from pipeline.build.inputs import sequence_limit
 from pipeline.build.text_build import TextBuild
 from pipeline.build.text_gate import judge
 from pipeline.config.schema import ParityConfig
-from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
 from pipeline.engines.base import Target
 from pipeline.engines.ggml import GgmlEngine
@@ -62,4 +61,4 @@ def _reference(plain: TextBuild) -> TextBuild | None:
     if is_gguf and plain.target.precision == plain.model.precision:
         return None
     engine = GgmlEngine() if is_gguf else TorchEngine()
-    return replace(plain, engine=engine, target=Target(Device.cpu(), "fp32", usable_cores()))
+    return replace(plain, engine=engine, target=Target(Device.cpu(), "fp32", plain.target.threads))

@@ -47,7 +47,12 @@ def judge(build: TextBuild, reference: TextBuild | None) -> tuple[Quality, Place
 
 
 def _cases(build: TextBuild) -> tuple[list[list[int]], list[list[int]]]:
-    texts = [build.vocabulary.prompt_ids(text, chat=False, system=None)[: build.context] for text in passages()]
+    words = build.vocabulary
+    encoded = (words.prompt_ids(text, chat=False, system=None) for text in passages())
+    # A runtime may stop at an end token, even one that it was forced to take.
+    texts = [
+        [first, *(token for token in rest if token not in words.end_ids)][: build.context] for first, *rest in encoded
+    ]
     shortest = min(map(len, texts))
     cuts = [min(PROMPT_TOKENS[row % len(PROMPT_TOKENS)], shortest // 2) for row in range(len(texts))]
     count = min(PREDICTED_TOKENS, shortest - max(cuts))

@@ -22,6 +22,8 @@ CHOICES: dict[str, Sequence[object]] = {
     "block_size": (16, 32, 64, 128, 256),
     "accuracy_level": (1, 2, 3, 4),
 }
+# The builder's default rounds the output layer to 4 bits too, and barely passes the gate.
+INT4_ALGORITHM = "k_quant_last"
 
 
 class GenAiEngine(TextEngine):
@@ -62,7 +64,9 @@ class GenAiEngine(TextEngine):
 
     def for_decoding(self, model: Model, target: Target) -> tuple[Model, bool]:
         # Without pruning, a prompt's every position goes through the output layer, where only the last is read.
-        options = {"hf_token": False, "prune_lm_head": True, **(self.options if "int" in target.precision else {})}
+        options: dict[str, object] = {"hf_token": False, "prune_lm_head": True}
+        if target.precision in ("int8", "int4"):
+            options |= {"algo_config": INT4_ALGORITHM if target.precision == "int4" else "default", **self.options}
         how = ["-p", target.precision, "-e", target.device.type, "--extra_options"]
         how += [f"{key}={value}" for key, value in options.items()]
 

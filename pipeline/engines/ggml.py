@@ -78,7 +78,7 @@ def _gpu(device: Device) -> GgmlDevice:
     if not found:
         raise UnavailableError(
             f"ggml finds no {device.type} device. If there is one, build llama-cpp-python again with "
-            f"CMAKE_ARGS=-DGGML_{device.type.upper()}=ON."
+            f"CMAKE_ARGS=-DGGML_{device.type.upper()}=ON; docs/generation.md has the command."
         )
     if device.type is DeviceType.VULKAN:
         # ggml numbers the adapters its own way.

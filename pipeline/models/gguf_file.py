@@ -16,10 +16,13 @@ LONGEST_VALUE = 256
 
 
 class GgufHeader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, with_tensors: bool = False) -> None:
+        """`with_tensors` checks their names, types and shapes, and still reads none of their values."""
         llama = self._llama = library()
         settings = llama.llama_model_default_params()
-        settings.vocab_only = True
+        settings.vocab_only, settings.no_alloc = not with_tensors, with_tensors
+        no_devices = (ctypes.c_void_p * 1)()
+        settings.devices, settings.load_mode = ctypes.addressof(no_devices), llama.LLAMA_LOAD_MODE_NONE
         self.handle = llama.llama_model_load_from_file(os.fsencode(path), settings)
         if not self.handle:
             raise RequestError(f"llama.cpp cannot read the GGUF file {path}: {last_error()}. {FETCH_AGAIN}")
@@ -44,7 +47,8 @@ def with_gguf_signature(model: Model) -> Model:
         )
     context = int(header.value(f"{architecture}.context_length") or 0) or None
     ids = TensorSpec("input_ids", "int64", (BATCH, SEQUENCE), llama.llama_vocab_n_tokens(header.vocabulary), context)
-    precision = _precision(llama.llama_model_ftype(header.handle))
+    whole = GgufHeader(model.path, with_tensors=True)
+    precision = _precision(llama.llama_model_ftype(whole.handle))
     return replace(model, inputs=(ids,), precision=precision, weights=llama.llama_model_n_params(header.handle))
 
 

@@ -16,7 +16,8 @@ from pipeline.engines.torch import TorchEngine
 pytestmark = pytest.mark.slow
 
 #: `make test-slow` installs these, so one that is missing fails.
-PROMISED = {name: {"cpu"} for name in EngineType} | {"onnxruntime": {"cpu", "vulkan"}}
+TENSOR_ENGINES = [name for name in EngineType if engines_for(name)[0].formats]
+PROMISED = {name: {"cpu"} for name in TENSOR_ENGINES} | {"onnxruntime": {"cpu", "vulkan"}}
 
 
 def may_skip(case):
@@ -26,7 +27,7 @@ def may_skip(case):
     return unreadable | ({"streams"} if case.device.type == "vulkan" or case.label == "onnxruntime+graphs" else set())
 
 
-@pytest.mark.parametrize("engine", EngineType)
+@pytest.mark.parametrize("engine", TENSOR_ENGINES)
 def test_an_engine_conforms_on_every_device_that_it_opens(engine):
     cases = list(cases_on(engines_for(engine)))
     assert {case.device.type for case in cases} >= PROMISED[engine]

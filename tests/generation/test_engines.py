@@ -1,0 +1,120 @@
+"""Every engine that generates, on the real runtime. A missing extra fails: CI installs them all."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pipeline import GraphBuilder, Request, RunError
+from pipeline.generation.options import Options
+from tests.language import ANY_QUALITY, CONTEXT, PROMPTS, WORDS, from_transformers
+from tests.makers import predict, write
+
+EXTRAS = [pytest.param(name, marks=pytest.mark.slow) for name in ("onnxruntime_genai", "ggml", "mlx")]
+every_engine = pytest.mark.parametrize("engine", ["torch", *EXTRAS])
+COUNT = 24
+
+
+def opened(engine, folder, **config):
+    return (
+        GraphBuilder(engine).for_generation().use_cpu().with_config({"threads": 1, **config}).build_from_files(folder)
+    )
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    return from_transformers(llama, PROMPTS, COUNT)
+
+
+@every_engine
+def test_a_batch_of_unequal_prompts_gives_transformers_text_and_so_does_each_alone(engine, llama, expected):
+    prompts = write("in.jsonl", "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    columns, record = predict(
+        llama, prompts, f"engine={engine}", f"task.max_new_tokens={COUNT}", "task.details=true", "threads=1"
+    )
+    assert columns["prediction"] == expected
+    assert set(columns["finish_reason"]) == {"end", "length"}
+    assert (record.engine.name, record.engine.batch_size) == (engine, len(PROMPTS))
+    assert record.build.parity.agreement > 0.995
+    assert record.build.parity.perplexity_ratio == pytest.approx(1, abs=1e-4)
+    with opened(engine, llama) as graph:
+        assert ["".join(graph.generate(prompt, COUNT)) for prompt in PROMPTS] == expected
+
+
+@every_engine
+def test_a_seed_gives_torchs_text_in_any_batch(engine, llama):
+    options = Options(COUNT, temperature=0.9, top_p=0.95, seed=7)
+    with opened("torch", llama) as graph:
+        prompts = [graph.vocabulary.prompt_ids(prompt, True, None) for prompt in PROMPTS]
+        alone = [graph.complete([prompt], options, [row])[0].ids for row, prompt in enumerate(prompts)]
+        assert alone != [reply.ids for reply in graph.complete(prompts, Options(COUNT), range(5))]
+    with opened(engine, llama) as graph, ThreadPoolExecutor(1) as other_thread:
+        assert [
+            reply.ids for reply in other_thread.submit(graph.complete, prompts, options, range(5)).result()
+        ] == alone
+        assert graph.complete(prompts[3:4], options, [3])[0].ids == alone[3]
+
+
+@every_engine
+def test_special_tokens_in_a_prompt_are_neither_padding_nor_its_end(engine, llama):
+    prompts = [[1, 2, 270, 2], [1, 2, 2, 280], [2, 290, 2, 300], [2, 2, 2, 2]]
+    with opened("torch", llama) as graph:
+        alone = [graph.complete([prompt], Options(8), [0])[0].ids for prompt in prompts]
+    with opened(engine, llama) as graph:
+        assert [reply.ids for reply in graph.complete(prompts, Options(8), range(4))] == alone
+
+
+@every_engine
+def test_a_timed_request_has_its_whole_length_and_leaves_nothing_behind(engine, llama):
+    with opened(engine, llama) as graph:
+        first, other = (graph.vocabulary.prompt_ids(prompt, True, None) for prompt in PROMPTS[1:3])
+
+        def tokens(prompts, choose=None):
+            steps = list(graph.steps(Request(prompts, 12, choose, past_the_end=True)))
+            assert [sorted(step) for step in steps] == [list(range(len(prompts)))] * 12
+            return [step[0] for step in steps]
+
+        fresh = tokens([first])
+        tokens([other, first], lambda row, logits: WORDS.index("x"))
+        next(graph.steps(Request([other], 12)))
+        assert tokens([first]) == fresh
+
+
+@every_engine
+def test_a_reply_may_fill_the_context(engine, llama):
+    with opened(engine, llama) as graph:
+        tokens = list(graph.generate([1, *[270] * (CONTEXT - 3)], 50))
+    assert [token.finish_reason for token in tokens] == [None, "context"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "precision"),
+    [("torch", "bf16"), *(pytest.param(extra.values[0], "int4", marks=extra.marks) for extra in EXTRAS)],
+)
+def test_a_lower_precision_is_really_lower_and_the_gate_can_refuse_it(engine, precision, llama):
+    with opened(engine, llama, precision=precision, parity=ANY_QUALITY) as graph:
+        assert graph.precision == precision
+        assert "".join(graph.generate("Hi", 8))
+    with pytest.raises(RunError, match=r"next-token agreement is 0\.[4-9]\d\d \(parity.min_agreement is 0.999\)"):
+        opened(engine, llama, precision=precision, parity=ANY_QUALITY | {"min_agreement": 0.999})
+    with pytest.raises(RunError, match=r"parity.max_perplexity_ratio is 0.5"):
+        opened(engine, llama, precision=precision, parity=ANY_QUALITY | {"max_perplexity_ratio": 0.5})
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+def test_torch_feeds_other_kinds_of_cache(kind, llama, tmp_path):
+    import torch
+    import transformers
+
+    sizes = {"gpt2": {"n_head": 2, "n_positions": CONTEXT}, "mamba": {"state_size": 4}}[kind]
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=len(WORDS), hidden_size=16, num_hidden_layers=1, initializer_range=0.5, eos_token_id=2, **sizes
+    )
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(llama).save_pretrained(tmp_path)
+    with opened("torch", tmp_path) as graph:
+        prompts = [graph.vocabulary.prompt_ids(prompt, False, None) for prompt in PROMPTS]
+        texts = [reply.text for reply in graph.complete(prompts, Options(8), range(5))]
+    assert texts == from_transformers(tmp_path, PROMPTS, 8, chat=False)
