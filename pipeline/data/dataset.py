@@ -44,6 +44,7 @@ FORMATS = {
     ".txt": "lines",
 }
 TEXT_COLUMNS = ("text", "sentence")
+PROMPT_COLUMNS = ("prompt", "messages")
 IMAGE_COLUMNS = ("image", "path", "file", "filename")
 
 
@@ -179,7 +180,8 @@ class Dataset:
     def _open(self, path: Path) -> Reader:
         match _format_of(path, self.config.format):
             case "csv":
-                return DelimitedReader(path, self.config, self._named_columns(), TEXT_COLUMNS + IMAGE_COLUMNS)
+                usual = TEXT_COLUMNS + PROMPT_COLUMNS + IMAGE_COLUMNS
+                return DelimitedReader(path, self.config, self._named_columns(), usual)
             case "jsonl":
                 return JsonLinesReader(path, self.config.encoding)
             case "lines":

@@ -1,6 +1,7 @@
 """llama.cpp, through llama-cpp-python."""
 
 import importlib.metadata
+import sys
 from collections.abc import Sequence
 
 from pipeline.devices import vulkan
@@ -74,6 +75,8 @@ class GgmlEngine(TextEngine):
 
 
 def _gpu(device: Device) -> GgmlDevice:
+    if device.type is DeviceType.METAL and sys.platform != "darwin":
+        raise UnavailableError("Metal exists only on macOS. Use device=auto.")
     found = ggml_library.devices_of(device.type)
     if not found:
         raise UnavailableError(

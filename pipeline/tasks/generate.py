@@ -11,7 +11,7 @@ from pipeline.build.text_convert import context_of
 from pipeline.build.text_graph import TextGraph, require_room
 from pipeline.config.schema import GenerateConfig
 from pipeline.data.arrays import text_column
-from pipeline.data.dataset import TEXT_COLUMNS, Dataset
+from pipeline.data.dataset import PROMPT_COLUMNS, TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError
 from pipeline.generation.options import Options
@@ -21,7 +21,6 @@ from pipeline.models.language import require_language_model
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks.base import Encoded, Positions, Task
 
-PROMPT_COLUMNS = ("prompt", "messages")
 #: Columns that the job counts, and does not write.
 OUTPUT_TOKENS, UNFINISHED = ":output_tokens", ":unfinished"
 

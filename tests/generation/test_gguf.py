@@ -1,6 +1,7 @@
 """GGUF files that come with no source. The file is written here, so these need no converter."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from pipeline.devices.device import DeviceType
 from pipeline.engines import ggml_library
 from pipeline.errors import UnavailableError, UnsupportedError
 from tests.language import ANY_QUALITY, CONTEXT, PROMPTS, tiny_gguf
-from tests.makers import predict, write
+from tests.makers import BRIEF, predict, records, write
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="needs make install-ggml")
 
@@ -47,6 +48,21 @@ def test_a_file_a_buffer_a_name_and_a_split_file_give_llama_cpps_own_reply(gguf)
             assert "".join(graph.generate(messages, 12)) == expected["choices"][0]["message"]["content"].removeprefix(
                 " "
             )
+
+
+def test_a_hub_file_is_benchmarked_and_reported(command, gguf):
+    """The hub's own cache, which holds a file behind a link."""
+    repository, commit = Path("hub/models--owner--name").absolute(), "a" * 40
+    write(repository / "refs/main", commit)
+    for name in ("f32.gguf", "other.gguf"):
+        (link := repository / "snapshots" / commit / name).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(gguf)
+    source = ["model=hub", "model.repo=owner/name", "model.file=f32.gguf", "parity.min_agreement=0", "threads=1"]
+    cache = {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    printed = command("-m", *source, "precision=fp32,int8", *BRIEF, "tracking=none", env=cache).stdout
+    assert re.search(r"precision +TTFT ms +tokens/s .* peak MB +agreement +perplexity", printed)
+    assert "Best tokens_per_s" in printed
+    assert [(run.model.revision, run.engine.precision) for run in records()] == [(commit, "fp32"), (commit, "int8")]
 
 
 def test_it_gets_perplexity_alone_until_it_is_quantised(gguf):

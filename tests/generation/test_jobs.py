@@ -44,6 +44,11 @@ def test_raw_text_messages_and_a_system_message_match_transformers(llama):
     assert columns["prediction"] == from_transformers(llama, [[system, turns[0]], [system, *turns]], 12)
 
 
+def test_the_prompt_column_is_found_under_a_title(llama):
+    columns, _ = predict(llama, write("in.csv", "Questions\nprompt\nHi\n"), *TORCH)
+    assert columns == {"prompt": ["Hi"], "prediction": from_transformers(llama, ["Hi"], 12)}
+
+
 def test_a_model_with_no_template_takes_raw_text(tmp_path):
     base = llama_folder(tmp_path / "base", template=None)
     assert predict(base, lines("Hi"), *TORCH)[0]["prediction"] == from_transformers(base, ["Hi"], 12, chat=False)
