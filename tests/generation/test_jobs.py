@@ -45,7 +45,7 @@ def test_raw_text_messages_and_a_system_message_match_transformers(llama):
 
 
 def test_the_prompt_column_is_found_under_a_title(llama):
-    columns, _ = predict(llama, write("in.csv", "Questions\nprompt\nHi\n"), *TORCH)
+    columns, _ = predict(llama, write("in.csv", "Questions\n\nprompt\nHi\n"), *TORCH)
     assert columns == {"prompt": ["Hi"], "prediction": from_transformers(llama, ["Hi"], 12)}
 
 
