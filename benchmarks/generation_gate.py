@@ -20,7 +20,7 @@ from pipeline.engines.registry import engines_for
 from pipeline.sources.hub import HubSource
 
 NO_LIMITS = {"min_agreement": 0, "max_perplexity_ratio": 1e9}
-VARIANTS = {"ggml": {"int4_type": "Q4_K_M"}, "onnxruntime_genai": {"algo_config": "default"}, "mlx": {"group_size": 32}}
+VARIANTS = {"ggml": {"int4_type": "Q4_K_M"}, "onnxruntime_genai": {"algo_config": "default"}, "mlx": {"group_size": 64}}
 MISTAKES = {
     "Llama 2's rotary base": lambda config: {"rope_theta": 10_000},
     "GELU for SiLU": lambda config: {"hidden_act": "gelu"},

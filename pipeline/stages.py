@@ -19,7 +19,7 @@ from pipeline.files import user_path
 from pipeline.models.reader import with_optional_inputs, with_side_files
 from pipeline.runs.context import RunContext
 from pipeline.runs.record import Section, sections
-from pipeline.runs.task_choice import choose_task
+from pipeline.runs.task_choice import choose_task, make_task
 from pipeline.tasks.generate import Generate
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def load(context: RunContext) -> None:
     if data := context.data:
         context.record.data.update(source="file", path=str(data.path), rows=data.rows, sha256=data.sha256)
     context.job.check(context)
-    task = instantiate(context.config.task, "task")
+    task = make_task(context.config.task)
 
     model = instantiate(context.config.model, "model").load()
     if assets := context.config.model.get("assets"):

@@ -18,23 +18,25 @@ PROMPTS = ["Hi", "the cat sat", "the dog ran", "Où est la gare? 東京", "What 
 ANY_QUALITY = {"min_agreement": 0, "max_perplexity_ratio": 1e9}
 
 
-def llama_folder(folder, template=TEMPLATE):
+def llama_folder(folder, template=TEMPLATE, kind="llama", **settings):
     """Its weights are large, so that each token depends on all before it. It ends a reply at `</s>` or `x`."""
     import torch
     import transformers
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"bos_token_id": 1, "eos_token_id": [2, WORDS.index("x")], "pad_token_id": 2}
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        kind,
         vocab_size=len(WORDS),
         num_hidden_layers=2,
         max_position_embeddings=CONTEXT,
         initializer_range=0.15,
         **sizes,
         **ids,
+        **settings,
     )
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Mostly letters, and now and then a byte that is no whole character.
         model.lm_head.weight[:259] *= 0.45

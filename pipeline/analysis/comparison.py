@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.analysis.differences import Difference, differences
 from pipeline.analysis.figures import Ratio, process_costs, ratio_of, speed_metric
 from pipeline.analysis.labels import Labels, describe
-from pipeline.analysis.text import SETTINGS, one_line, shown
+from pipeline.analysis.text import SETTINGS, one_line, shown, times_tokens
 from pipeline.config.settings import settings_of
 from pipeline.errors import RequestError
 from pipeline.runs.environment import hardware_of
@@ -124,6 +124,11 @@ def match_cases(base: Sequence[RunRecord], new: Sequence[RunRecord], threshold: 
     for values in before | after:
         labels = dict(zip(keys, values, strict=True))
         old, latest = _comparable(before[values]), _comparable(after[values])
+        if old and latest and times_tokens(old[-1]) != times_tokens(latest[-1]):
+            raise RequestError(
+                f"Of the runs {old[-1].id} and {latest[-1].id}, one generates text and the other does not, so their "
+                "timings do not compare. Give both the same task: tensors or generate."
+            )
         if old and latest:
             comparison.cases.append(Case(labels, old, latest))
         elif broken := [run for run in after[values] if not latest and run.status != "skipped"]:

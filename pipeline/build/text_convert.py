@@ -7,6 +7,7 @@ from pipeline.build.build import Build
 from pipeline.build.inputs import sequence_limit
 from pipeline.build.text_build import TextBuild
 from pipeline.build.text_gate import judge
+from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.devices.device import Device
 from pipeline.engines.base import Target
@@ -14,6 +15,7 @@ from pipeline.engines.ggml import GgmlEngine
 from pipeline.engines.torch import TorchEngine
 from pipeline.errors import RequestError
 from pipeline.generation.vocabulary import vocabulary_of
+from pipeline.models.language import sliding_window
 from pipeline.models.model import Format, Model
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,15 @@ def convert_for_text(build: Build, limits: ParityConfig) -> TextBuild:
     model, cache_hit = engine.for_decoding(source, target)
     built = replace(plain, model=model, cache_hit=cache_hit)
 
+    window = sliding_window(source)
+    if window and window < context and not _keeps_the_window(built):
+        log.warning(
+            "%s drops the sliding window of %s, so the context ends at %d tokens, where they still agree.",
+            engine.name,
+            source.name,
+            window,
+        )
+        built = replace(built, context=window)
     quality, operators = judge(built, _reference(plain))
     what = f"{source.name} on {engine.name} at {target.precision}"
     if operators:
@@ -53,6 +64,11 @@ def convert_for_text(build: Build, limits: ParityConfig) -> TextBuild:
             100 * (1 - (quality.agreement or 0)),
         )
     return replace(built, quality=quality, operators=operators)
+
+
+def _keeps_the_window(build: TextBuild) -> bool:
+    """The gate's passages are too short to show this."""
+    return cached_fact(key_of("window", build.identity()), lambda: build.engine.keeps_the_window(build.model))
 
 
 def _reference(plain: TextBuild) -> TextBuild | None:

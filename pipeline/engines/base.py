@@ -141,6 +141,10 @@ class Engine(ABC):
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         raise NotImplementedError(f"{type(self).__name__} has text_formats, so it must implement open_decoder().")
 
+    def keeps_the_window(self, model: Model) -> bool:
+        """Whether what `for_decoding` made of a model with a sliding window still has one."""
+        return True
+
     def context_limit(self) -> int | None:
         """The most tokens in a prompt and its reply, if the options set that."""
         return None

@@ -1,5 +1,6 @@
 """A runtime's own converter, run once on a transformers folder and cached."""
 
+import json
 import logging
 import os
 import subprocess
@@ -14,12 +15,15 @@ from typing import Any
 
 from pipeline.cache.store import cached_folder, key_of
 from pipeline.errors import ConversionError
+from pipeline.files import read_json
+from pipeline.models.layout import asset_names, names_in
 from pipeline.models.model import Format, Model
 
 log = logging.getLogger(__name__)
 
 # Raise this when a change of ours alters a converted model.
 CONVERSION_VERSION = 1
+MODEL_SETTINGS = ("config.json", "generation_config.json")
 
 
 def converted(source: Model, to: Format, precision: str, how: Any, write: Callable[[Path], None]) -> tuple[Model, bool]:
@@ -37,13 +41,20 @@ def converted(source: Model, to: Format, precision: str, how: Any, write: Callab
 
 @contextmanager
 def own_files(model: Model) -> Iterator[Path]:
-    """Links to just the files that the digest covers. A converter reads, and may import, whatever lies there."""
+    """Just the files that the digest covers. llama.cpp's converter runs any code that they name, unasked."""
+    files = {file.relative_to(model.path).as_posix(): file for file in model.files}
+    if model.assets and model.assets != model.path:
+        side = (name for name in asset_names(names_in(model.assets)) if name not in MODEL_SETTINGS)
+        files |= {name: model.assets / name for name in side}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        for file in model.files:
-            link = folder / file.relative_to(model.path)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file)
+        for name, file in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if not model.trust and name.endswith("config.json"):
+                settings = {key: value for key, value in read_json(file).items() if key != "auto_map"}
+                (folder / name).write_text(json.dumps(settings), encoding="utf-8")
+            elif model.trust or file.suffix != ".py":
+                (folder / name).symlink_to(file)
         yield folder
 
 

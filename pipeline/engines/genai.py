@@ -64,7 +64,8 @@ class GenAiEngine(TextEngine):
 
     def for_decoding(self, model: Model, target: Target) -> tuple[Model, bool]:
         # Without pruning, a prompt's every position goes through the output layer, where only the last is read.
-        options: dict[str, object] = {"hf_token": False, "prune_lm_head": True}
+        # A windowed cache overflows where the graph itself has no window.
+        options: dict[str, object] = {"hf_token": False, "prune_lm_head": True, "windowed_kv_cache": False}
         if target.precision in ("int8", "int4"):
             options |= {"algo_config": INT4_ALGORITHM if target.precision == "int4" else "default", **self.options}
         how = ["-p", target.precision, "-e", target.device.type, "--extra_options"]
@@ -82,6 +83,12 @@ class GenAiEngine(TextEngine):
             write_json(to / "genai_config.json", config)
 
         return converted(model, Format.GENAI, target.precision, [self.version(), how], write)
+
+    def keeps_the_window(self, model: Model) -> bool:
+        import onnx
+
+        nodes = onnx.load(model.path / "model.onnx", load_external_data=False).graph.node
+        return any(each.name == "local_window_size" and each.i > 0 for node in nodes for each in node.attribute)
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         from pipeline.engines.genai_decoder import GenAiDecoder

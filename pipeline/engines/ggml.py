@@ -13,6 +13,7 @@ from pipeline.engines.decoder import Decoder
 from pipeline.engines.ggml_convert import INT4_TYPES, to_gguf
 from pipeline.engines.ggml_library import GgmlDevice
 from pipeline.errors import RequestError, UnavailableError, UnsupportedError, suggest
+from pipeline.models.gguf_file import GgufHeader
 from pipeline.models.model import Format, Model
 
 #: Each with its least value.
@@ -58,6 +59,10 @@ class GgmlEngine(TextEngine):
     def facts(self, device: Device) -> DeviceFacts:
         return DeviceFacts.of_adapter(device.index) if device.type is DeviceType.VULKAN else super().facts(device)
 
+    def uses_tf32(self, target: Target) -> bool | None:
+        # llama.cpp turns it on in cuBLAS, and has no switch.
+        return True
+
     def imports(self, model: Model) -> Sequence[str]:
         return ["pipeline.engines.ggml_decoder"]
 
@@ -66,6 +71,10 @@ class GgmlEngine(TextEngine):
             return model, False
         kind = self.options.get("int4_type", INT4_TYPES[0])
         return to_gguf(model, target.precision, kind, self.options.get("converter"))
+
+    def keeps_the_window(self, model: Model) -> bool:
+        header = GgufHeader(model.path, with_tensors=True)
+        return bool(ggml_library.library().llama_model_n_swa(header.handle))
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         from pipeline.engines.ggml_decoder import GgmlDecoder

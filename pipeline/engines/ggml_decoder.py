@@ -101,7 +101,7 @@ class GgmlDecoder(Decoder):
         llama, is_exact = self._llama, self._target.precision == "fp32"
         self._own_context.close()
         self._rows = 0
-        length = -(-self._options.get("n_ctx", length) // CACHE_STEP) * CACHE_STEP
+        length = -(-max(length, self._options.get("n_ctx", 0) // rows) // CACHE_STEP) * CACHE_STEP
         settings = llama.llama_context_default_params()
         settings.n_seq_max, settings.n_ctx = rows, min(rows * length, 2**32 - 1)
         settings.n_batch = max(self._batch_tokens, rows)

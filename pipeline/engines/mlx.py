@@ -17,6 +17,7 @@ from pipeline.models.model import Format, Model
 
 FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 BITS = {"int8": 8, "int4": 4}
+#: The first is the default. With mlx-lm's own 64, a small model at int4 misses the gate.
 GROUP_SIZES = (32, 64, 128)
 
 
@@ -34,7 +35,7 @@ class MlxEngine(TextEngine):
 
     def check_options(self) -> None:
         super().check_options()
-        if (size := self.options.get("group_size", 64)) not in GROUP_SIZES or type(size) is not int:
+        if (size := self.options.get("group_size", GROUP_SIZES[0])) not in GROUP_SIZES or type(size) is not int:
             raise RequestError(f"engine.options.group_size cannot be '{size}'. Use 32, 64 or 128.")
 
     def probe(self, device: Device) -> str:
@@ -57,7 +58,7 @@ class MlxEngine(TextEngine):
         on_cpu = target.device.type is DeviceType.CPU
         how: dict[str, object] = {"dtype": FLOATS.get(target.precision, "float32" if on_cpu else None)}
         if bits := BITS.get(target.precision):
-            how |= {"quantize": True, "q_bits": bits, "q_group_size": self.options.get("group_size", 64)}
+            how |= {"quantize": True, "q_bits": bits, "q_group_size": self.options.get("group_size", GROUP_SIZES[0])}
 
         def write(to: Path) -> None:
             from mlx_lm.convert import convert
@@ -71,6 +72,13 @@ class MlxEngine(TextEngine):
                 ) from error
 
         return converted(model, Format.MLX, target.precision, [self.version(), how], write)
+
+    def keeps_the_window(self, model: Model) -> bool:
+        from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
+        from mlx_lm.utils import load_model
+
+        loaded = load_model(model.path, lazy=True, trust_remote_code=model.trust)[0]
+        return any(isinstance(cache, RotatingKVCache) for cache in make_prompt_cache(loaded))
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         from pipeline.engines.mlx_decoder import MlxDecoder

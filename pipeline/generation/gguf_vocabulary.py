@@ -1,6 +1,7 @@
 """The tokenizer inside a GGUF file, run by llama.cpp."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.engines.ggml_library import library
+from pipeline.errors import RequestError
 from pipeline.generation.vocabulary import Vocabulary
 from pipeline.models.gguf_file import GgufHeader
 
 USUAL_PIECE_BYTES = 64
+# Some of llama.cpp's tokenizers recurse on each character of such a run, and overflow the stack.
+RUN, LONGEST_RUN = re.compile(r"[^\W_]+|\s+|(?:[^\w\s]|_)+"), 10_000
 
 
 @dataclass(frozen=True)
 class GgufVocabulary(Vocabulary):
     def encode(self, text: str, add_special: bool) -> list[int]:
+        if len(text) > LONGEST_RUN and max(map(len, RUN.findall(text))) > LONGEST_RUN:
+            raise RequestError(
+                f"it has over {LONGEST_RUN:,} letters, spaces or signs in a row, more than llama.cpp can split"
+            )
         tokenize, words, raw = library().llama_tokenize, self._header.vocabulary, text.encode()
         # With no room to write in, it returns minus the room that it needs.
         ids = (ctypes.c_int32 * -tokenize(words, raw, len(raw), None, 0, add_special, True))()

@@ -1,6 +1,7 @@
 """Natural text, as the prompts that a language model is judged and timed on."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -17,7 +18,9 @@ def fixed_prompts(vocabulary: Vocabulary, texts: Iterable[str], length: int, cou
     start = vocabulary.encode("", add_special=True)[: min(1, length - 1)]
     each, tokens = length - len(start), []
     for text in filter(None, texts):
-        tokens += vocabulary.encode(f"{text}\n", add_special=False)
+        # A row that cannot be tokenised is for predict to report.
+        with suppress(RequestError):
+            tokens += vocabulary.encode(f"{text}\n", add_special=False)
         if len(tokens) >= count * each:
             break
     if not tokens:

@@ -30,6 +30,9 @@ class Reply:
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str], max_new_tokens: int, room: int) -> None:
         self._vocabulary, self._stop = vocabulary, stop
         self._limit, self._at_limit = (max_new_tokens, LENGTH) if max_new_tokens <= room else (room, CONTEXT)
+        # A special token has no text in which to find it.
+        spelt = (vocabulary.encode(text, add_special=False) for text in stop)
+        self._stop_ids = [ids[0] for ids in spelt if len(ids) == 1 and not vocabulary.decode(ids * 2)]
         self.ids: list[int] = []
         self.finish_reason: str | None = None
 
@@ -37,7 +40,7 @@ class Reply:
         self.ids.append(token)
         if token in self._vocabulary.end_ids:
             self.finish_reason = END
-        elif self._stop and self._stops_at(self._decoded()) is not None:
+        elif token in self._stop_ids or (self._stop and self._stops_at(self._decoded()) is not None):
             self.finish_reason = STOP
         elif len(self.ids) == self._limit:
             self.finish_reason = self._at_limit

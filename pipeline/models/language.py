@@ -26,6 +26,16 @@ def require_language_model(model: Model) -> None:
         )
 
 
+def sliding_window(model: Model) -> int | None:
+    """How far back some of its layers look, if not to the start."""
+    config = read_json_if_present(model.path / "config.json") if model.format is Format.TRANSFORMERS else {}
+    is_used = config.get("use_sliding_window", True) and "sliding_attention" in (
+        config.get("layer_types") or ["sliding_attention"]
+    )
+    window = config.get("sliding_window")
+    return window if is_used and isinstance(window, int) and window > 0 else None
+
+
 def end_ids(folder: Path) -> list[int]:
     """The tokens at which transformers' `generate` stops."""
     for name in ("generation_config.json", "config.json"):

@@ -1,9 +1,12 @@
 """`task=auto` makes a language model generate, unless the rest of the request is for one forward pass."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+from pipeline.config.schema import GenerateConfig, TaskConfig
+from pipeline.config.targets import import_object, instantiate
 from pipeline.devices.choice import DeviceRequest
 from pipeline.engines.base import Engine
 from pipeline.errors import UnavailableError
@@ -18,6 +21,16 @@ from pipeline.tasks.base import Task
 from pipeline.tasks.generate import Generate
 
 log = logging.getLogger(__name__)
+
+
+def make_task(settings: Mapping[str, Any]) -> Any:
+    """A config that starts from `auto` and names another class brings the options of generation along, unset."""
+    kind = import_object(settings["_target_"], "task._target_")
+    if "max_new_tokens" in settings and not (isinstance(kind, type) and issubclass(kind, GenerateConfig)):
+        shared, own = asdict(TaskConfig()), asdict(GenerateConfig())
+        given = {key: value for key, value in settings.items() if value is not None or key not in own}
+        settings = {key: value for key, value in shared.items() if key in settings} | given
+    return instantiate(settings, "task")
 
 
 def choose_task(task: Any, model: Model, context: RunContext, engines: Sequence[Engine]) -> tuple[Task, Model]:

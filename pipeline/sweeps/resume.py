@@ -58,7 +58,7 @@ class Earlier:
 
     def take_over(self, sweep: Sweep, helpers: Helpers) -> None:
         """Close and upload what a killed command left open."""
-        here, destination = _machine(describe_environment()), sweep.destination
+        here, destination = describe_environment(), sweep.destination
         for record in map(RunRecord.load, find_records(sweep.folder)):
             close_if_abandoned(record)
             if destination and is_pending(record):
@@ -66,7 +66,7 @@ class Earlier:
                     upload_late(record, destination, helpers.tracker)
                 except TrackingError:
                     destination = None
-            if record.status == "finished" and _machine(record.environment) == here:
+            if record.status == "finished" and _is_unchanged(record.environment, here):
                 self.runs.setdefault(_job_key(record.config), []).append(record)
 
     def claim(self, config: dict[str, Any], helpers: Helpers) -> RunRecord | None:
@@ -93,5 +93,6 @@ def _job_key(config: dict[str, Any]) -> str:
     return key_of(settings_of(config), config["job"].get("output"))
 
 
-def _machine(environment: dict[str, Any]) -> str:
-    return key_of(hardware_of(environment), environment.get("packages"))
+def _is_unchanged(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A package that the run did not list is one that it did not use."""
+    return hardware_of(then) == hardware_of(now) and bool(then.get("packages", {}).items() <= now["packages"].items())

@@ -27,11 +27,14 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
     """`engines` holds each one's config section. What the user named and this machine lacks is an error."""
     context = context_with("model", config)
     model, cores = context.model, usable_cores()
-    generates = isinstance(context.task, Generate)
+    made = {name: engines_for(instantiate(section, "engine"))[0] for name, section in engines.items()}
+    # With none that generates, each trial runs one forward pass.
+    generates = isinstance(context.task, Generate) and any(engine.text_formats for engine in made.values())
     variants: dict[Variant, int] = {}
-    for name, section in engines.items():
-        engine = engines_for(instantiate(section, "engine"))[0]
+    for name, engine in made.items():
         if not takes(engine, model.format, generates):
+            if "engine" in allowed:
+                log.info("Left out: %s does not take %s for the task %s.", name, model.name, context.task.name)
             continue
         try:
             engine.require_installed()

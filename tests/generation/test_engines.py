@@ -2,12 +2,16 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
-from pipeline import GraphBuilder, Request, RunError
+from pipeline import Format, GraphBuilder, Model, Request, RunError, read_model
+from pipeline.engines.converters import own_files
 from pipeline.generation.options import Options
-from tests.language import ANY_QUALITY, CONTEXT, PROMPTS, WORDS, from_transformers
+from pipeline.generation.reply import Reply
+from pipeline.models.reader import with_side_files
+from tests.language import ANY_QUALITY, CONTEXT, PROMPTS, WORDS, from_transformers, llama_folder
 from tests.makers import predict, write
 
 EXTRAS = [pytest.param(name, marks=pytest.mark.slow) for name in ("onnxruntime_genai", "ggml", "mlx")]
@@ -99,6 +103,38 @@ def test_a_lower_precision_is_really_lower_and_the_gate_can_refuse_it(engine, pr
         opened(engine, llama, precision=precision, parity=ANY_QUALITY | {"min_agreement": 0.999})
     with pytest.raises(RunError, match=r"parity.max_perplexity_ratio is 0.5"):
         opened(engine, llama, precision=precision, parity=ANY_QUALITY | {"max_perplexity_ratio": 0.5})
+
+
+@pytest.mark.parametrize("engine", EXTRAS)
+def test_no_reply_goes_past_a_window_that_the_runtime_lacks(engine, tmp_path, caplog):
+    folder = llama_folder(tmp_path / "model", kind="mistral", sliding_window=32)
+    expected = from_transformers(folder, PROMPTS[1:2], 60, chat=False)[0]
+    # Its tokenizer lies elsewhere, which a converter must be shown too.
+    (tmp_path / "words").mkdir()
+    for file in [*folder.glob("tokenizer*"), *folder.glob("*.jinja")]:
+        file.rename(tmp_path / "words" / file.name)
+    model = with_side_files(read_model(folder), "assets", tmp_path / "words")
+    with GraphBuilder(engine).use_cpu().with_config({"threads": 1}).build(model).open() as graph:
+        assert expected.startswith("".join(graph.generate(PROMPTS[1], 60, chat=False)))
+        assert graph.context == 32
+    assert "drops the sliding window" in caplog.text
+
+
+def test_a_converter_sees_a_models_code_only_if_that_is_trusted(tmp_path):
+    files = (write("tokenizer_config.json", '{"auto_map": {"AutoTokenizer": ["own.T"]}, "a": 1}'), write("own.py", ""))
+    model = Model(Format.TRANSFORMERS, tmp_path, "", "own", tuple(file.absolute() for file in files))
+    with own_files(model) as folder:
+        assert {file.name: file.read_text() for file in folder.iterdir()} == {"tokenizer_config.json": '{"a": 1}'}
+    with own_files(replace(model, trust=True)) as folder:
+        assert (folder / "own.py").exists()
+
+
+def test_a_special_token_can_be_a_stop_string(llama):
+    with opened("torch", llama) as graph:
+        reply = Reply(graph.vocabulary, ["<s>", " "], 9, 9)
+    for token in (WORDS.index("a"), WORDS.index("<s>")):
+        reply.add(token)
+    assert (reply.text, reply.finish_reason) == ("a", "stop")
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mamba"])

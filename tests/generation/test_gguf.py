@@ -85,6 +85,8 @@ def test_the_context_size_and_the_layers_come_from_the_options(gguf):
         assert len(list(graph.generate([1] * 10, 50))) == 6
         with pytest.raises(RequestError, match="16 tokens, which leaves no room for a reply in a context of 16"):
             graph.generate([1] * 16)
+        with pytest.raises(RequestError, match="over 10,000 letters, spaces or signs in a row"):
+            graph.generate("-" * 30_000)
     with pytest.raises(RequestError, match=f"has positions for {CONTEXT} tokens"):
         builder(options={"n_ctx": 4096}).build_from_files(gguf)
     with pytest.raises(UnsupportedError, match="n_gpu_layers=5 contradicts the device cpu"):

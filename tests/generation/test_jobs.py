@@ -8,6 +8,7 @@ import pytest
 
 import pipeline
 from pipeline import GraphBuilder, RequestError, RunContext, RunRecord, read_model
+from pipeline.analysis.comparison import match_cases
 from pipeline.build.text_gate import _cases
 from pipeline.config.check import checked
 from pipeline.config.settings import settings_of
@@ -19,9 +20,11 @@ from pipeline.replay.restore import _migrated
 from pipeline.runs.launch import Launch
 from pipeline.runs.record import sections
 from pipeline.runs.survey import context_with
+from pipeline.runs.task_choice import make_task
 from pipeline.stages import load
+from pipeline.tuning.options import find_options
 from tests.language import CONTEXT, PROMPTS, from_transformers, llama_folder
-from tests.makers import BRIEF, STORED, predict, write
+from tests.makers import BRIEF, STORED, predict, stored_run, write
 
 TORCH = ("engine=torch", "task.max_new_tokens=12", "threads=1")
 
@@ -189,6 +192,25 @@ def test_runs_from_before_generation_keep_their_meaning():
     )
     old.data["shapes"] = {"input_ids": [1, 128]}
     assert _migrated(old.to_dict()["config"], old)["task"]["_target_"] == "pipeline.tasks.tensors.Tensors"
+
+
+def test_a_task_that_starts_from_auto_gets_only_the_options_that_it_had():
+    task = make_task(config_of("task._target_=pipeline.tasks.tensors.Tensors")["task"])
+    assert task.identity() == make_task(config_of("task=tensors")["task"]).identity()
+
+
+def test_a_forward_pass_is_not_compared_with_a_request():
+    with pytest.raises(RequestError, match="one generates text and the other does not"):
+        match_cases([stored_run("old", [1, 1])], [stored_run("new", [30, 30], ttft_ms=1)], 0.05)
+
+
+@pytest.mark.parametrize(
+    ("engines", "tried"), [(["onnxruntime"], {"onnxruntime"}), (["onnxruntime", "torch"], {"torch"})]
+)
+def test_tune_does_not_race_forward_passes_against_requests(llama, engines, tried):
+    named = {name: config_of(f"engine={name}")["engine"] for name in engines}
+    options = find_options(config_of("model=files", f"model.path={llama}"), named, {"engine": engines})
+    assert {variant.engine for variant in options.variants} == tried
 
 
 def test_a_stored_config_cannot_name_the_converter():
