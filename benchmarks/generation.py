@@ -1,9 +1,10 @@
 """Does each engine decode as fast as its runtime's own loop, and how much faster than transformers' `generate`?
 
-    python benchmarks/generation.py [--cases ggml:int8,...] [--rounds N]
+    python benchmarks/generation.py [--cases ggml:int8,...] [--processes N]
 
-Each case gets a fresh process. There the benchmark job's timing and the runtime's own loop take turns on one model
-file, prompt and thread count. Then whole benchmark runs take turns with transformers at fp32.
+In each of several fresh processes, the benchmark job's timing and the runtime's own loop take turns on one model file,
+prompt and thread count. Each opened model has a bias of a few percent, so a process gives one ratio. Then whole
+benchmark runs take turns with transformers at fp32.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from pipeline.sources.hub import HubSource
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
+TURNS_S = 6
 CASES = "torch:fp32,mlx:fp32," + ",".join(
     f"{engine}:{precision}" for engine in ("onnxruntime_genai", "ggml") for precision in ("fp32", "int8", "int4")
 )
@@ -33,6 +35,7 @@ def bare_torch(build, prompt):
     import torch
     import transformers
 
+    transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(build.model.path, dtype=torch.float32)
     ids = torch.tensor([prompt])
 
@@ -122,16 +125,21 @@ def summary(pairs):
     return f"{ours:.1f} against {theirs:.1f} tokens/s, {ratio:.3f}x (95%: {ratio / factor:.3f}-{ratio * factor:.3f})"
 
 
-def against_its_own_loop(engine, precision, rounds):
+def against_its_own_loop(engine, precision, opens_first):
     build, prompt = prepared(engine, precision)
-    graph, run = build.open(), BARE[engine](build, prompt)
+    graph = build.open() if opens_first else None
+    run = BARE[engine](build, prompt)
+    graph = graph or build.open()
 
     def ours():
         time_request(graph, [prompt], Options(NEW_TOKENS), found := [])
         return (NEW_TOKENS - 1) * 1e9 / (found[0][-1] - found[0][1])
 
     ours(), rate_of(run)
-    return summary([(rate_of(run), ours())[::-1] if turn % 2 else (ours(), rate_of(run)) for turn in range(rounds)])
+    pairs, end = [], time.monotonic() + TURNS_S
+    while time.monotonic() < end:
+        pairs += [(ours(), rate_of(run)), (rate_of(run), ours())[::-1]]
+    return tuple(map(statistics.geometric_mean, zip(*pairs, strict=True)))
 
 
 def transformers_rate():
@@ -142,12 +150,14 @@ def transformers_rate():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", default=CASES)
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--processes", type=int, default=6)
     given, cores = parser.parse_args(), usable_cores()
+    logging.disable(logging.WARNING)
     cases = [case.split(":") for case in given.cases.split(",")]
     for engine, precision in cases:
-        found = in_fresh_process("generation:against_its_own_loop", engine, precision, given.rounds, threads=cores)
-        print(f"{engine} {precision}, over its own loop: {found}", flush=True)
+        call = ("generation:against_its_own_loop", engine, precision)
+        found = [in_fresh_process(*call, number % 2, threads=cores) for number in range(given.processes)]
+        print(f"{engine} {precision}, over its own loop: {summary(found)}", flush=True)
 
     def reported(engine, precision):
         settings = [f"engine={engine}", f"precision={precision}", "device=cpu", "job.repeats=1", "tracking=none"]
