@@ -83,7 +83,7 @@ def test_the_manuals_examples(example):
     [
         ("sentence-transformers/all-MiniLM-L6-v2", None, "onnxruntime"),
         ("Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2", "onnxruntime"),
-        ("sentence-transformers/all-mpnet-base-v2", None, "onnxruntime"),
+        ("sentence-transformers/all-mpnet-base-v2", None, "torch"),
         ("intfloat/e5-small-v2", None, "torch"),
     ],
 )

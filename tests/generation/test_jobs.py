@@ -167,6 +167,13 @@ def test_lengths_beyond_the_context_are_refused_before_the_build(llama):
         load(RunContext(sections(config_of("model=files", f"model.path={llama}", *lengths)), RunRecord()))
 
 
+@pytest.mark.slow
+def test_an_engine_that_cannot_generate_times_a_forward_pass(llama):
+    record = pipeline.run(["model=files", f"model.path={llama}", "engine=onnxruntime", "tracking=none", *BRIEF])
+    assert (record.task.name, record.build.parity.max_error < 1e-4) == ("tensors", True)
+    assert any("onnxruntime does not generate" in warning for warning in record.warnings)
+
+
 def test_other_models_do_not_generate(net):
     with pytest.raises(RequestError, match=r"task.stop does not apply to the task tensors"):
         context_with("model", config_of("model=files", f"model.path={net}", "task.stop=x"))
