@@ -57,7 +57,7 @@ $(BIN)/python:
 	@touch $@
 
 # llama-cpp-python has no wheels. Its source also holds llama.cpp's converter, in the version that suits it.
-# We use neither llama.cpp's vision library nor its common one, and leaving them out halves the build.
+# We use neither llama.cpp's vision library nor its common one, so they are not built.
 .venv/.built-ggml: constraints.txt | $(BIN)/python
 	@echo "Compiling llama.cpp; the first time takes several minutes."
 	rm -rf .venv/ggml .venv/llama.cpp && mkdir .venv/ggml

@@ -20,7 +20,8 @@ class TextGraph(Graph):
     def __init__(
         self, decoder: Decoder, vocabulary: Vocabulary, context: int, target: Target, engine: str, metadata: Any = None
     ) -> None:
-        self._session, self._decoder = None, [decoder]
+        self._session = None
+        self._decoder: Decoder | None = decoder
         self._steps: Steps | None = None
         self.vocabulary = vocabulary
         #: The most tokens in a prompt and its reply together.
@@ -62,7 +63,7 @@ class TextGraph(Graph):
         if not self._decoder:
             raise RequestError("This graph is closed. Build it again.")
         self._end_steps()
-        self._steps = self._decoder[0].stream(request)
+        self._steps = self._decoder.stream(request)
         return self._steps
 
     def checked_steps(self, request: Request) -> Steps:
@@ -79,12 +80,13 @@ class TextGraph(Graph):
         raise RequestError("This graph generates text, and takes no tensors. Call graph.generate(prompt).")
 
     def device_bytes(self) -> int | None:
-        return self._decoder[0].device_bytes() if self._decoder else None
+        return self._decoder.device_bytes() if self._decoder else None
 
     def close(self) -> None:
         self._end_steps()
-        while self._decoder:
-            self._decoder.pop().close()
+        if self._decoder:
+            self._decoder.close()
+            self._decoder = None
 
     def _end_steps(self) -> None:
         if self._steps:

@@ -1,12 +1,12 @@
 """llama.cpp, through llama-cpp-python."""
 
 import importlib.metadata
-import sys
 from collections.abc import Sequence
 
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.metal import require_macos
 from pipeline.engines import ggml_library
 from pipeline.engines.base import DeviceFacts, Target, TextEngine
 from pipeline.engines.decoder import Decoder
@@ -84,8 +84,8 @@ class GgmlEngine(TextEngine):
 
 
 def _gpu(device: Device) -> GgmlDevice:
-    if device.type is DeviceType.METAL and sys.platform != "darwin":
-        raise UnavailableError("Metal exists only on macOS. Use device=auto.")
+    if device.type is DeviceType.METAL:
+        require_macos()
     found = ggml_library.devices_of(device.type)
     if not found:
         raise UnavailableError(

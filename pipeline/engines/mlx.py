@@ -3,12 +3,12 @@
 import contextlib
 import importlib.metadata
 import io
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.metal import require_macos
 from pipeline.engines.base import Target, TextEngine
 from pipeline.engines.converters import converted, own_files
 from pipeline.engines.decoder import Decoder
@@ -41,8 +41,7 @@ class MlxEngine(TextEngine):
     def probe(self, device: Device) -> str:
         if device.type is DeviceType.CPU:
             return cpu_name()
-        if sys.platform != "darwin":
-            raise UnavailableError("Metal exists only on macOS. Use device=auto.")
+        require_macos()
         import mlx.core as mx
 
         if device.index or not mx.metal.is_available():

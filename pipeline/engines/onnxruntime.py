@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +14,7 @@ from pipeline.cache.store import cache_folder, key_of
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.metal import require_macos
 from pipeline.devices.nvidia import TF32_OVERRIDE, no_cuda_because, nvidia_gpu_name
 from pipeline.engines import webgpu
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
@@ -153,8 +153,7 @@ class OnnxRuntimeEngine(Engine):
         return nvidia_gpu_name(device.index)
 
     def _probe_metal(self, device: Device) -> str:
-        if sys.platform != "darwin":
-            raise UnavailableError("Metal exists only on macOS. Use device=auto.")
+        require_macos()
         if device.index:
             raise UnavailableError(f"There is no {device}: CoreML chooses the GPU itself. Use device=metal.")
         if COREML not in import_runtime().get_available_providers():

@@ -2,13 +2,13 @@
 
 import importlib.metadata
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.metal import require_macos
 from pipeline.devices.nvidia import no_cuda_because
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
 from pipeline.engines.decoder import Decoder
@@ -151,8 +151,7 @@ def _find_vulkan(device: Device) -> str:
 
 
 def _find_metal(device: Device) -> str:
-    if sys.platform != "darwin":
-        raise UnavailableError("Metal exists only on macOS. Use device=auto.")
+    require_macos()
     import torch
 
     if not torch.backends.mps.is_available():

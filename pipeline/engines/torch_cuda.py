@@ -10,6 +10,7 @@ import torch
 
 from pipeline.engines.buckets import shapes_of
 from pipeline.engines.torch_arrays import host_type, to_tensor
+from pipeline.engines.torch_device import set_tf32
 from pipeline.errors import ConversionError, brief
 from pipeline.models.model import Arrays
 from pipeline.models.torch_module import Tensors
@@ -77,8 +78,7 @@ class CudaRunner:
         return {name: (each.clone() if outputs[name].is_cpu else each).detach().numpy() for name, each in host.items()}
 
     def set_tf32(self) -> None:
-        """On every call, since the switches belong to the whole process. cuDNN's default is on."""
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self._options.tf32
+        set_tf32(self._options.tf32)
 
     def close(self) -> None:
         self._idle.clear()

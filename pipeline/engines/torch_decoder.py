@@ -1,6 +1,5 @@
 """Generation on a transformers model, with its own cache."""
 
-import gc
 import inspect
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from pipeline.engines.base import Target
 from pipeline.engines.decoder import Decoder, Request, Steps
 from pipeline.engines.torch_arrays import HALF_TYPES
+from pipeline.engines.torch_device import held_bytes, release_memory, set_tf32
 from pipeline.models.model import Model
 from pipeline.models.transformers_folder import load_transformers
 
@@ -27,7 +27,7 @@ class TorchDecoder(Decoder):
 
     def stream(self, request: Request) -> Steps:
         if self._device.type == "cuda":
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self._tf32
+            set_tf32(self._tf32)
         lengths = torch.tensor([len(prompt) for prompt in request.prompts], device=self._device)
         width = max(map(len, request.prompts))
         ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in request.prompts], device=self._device)
@@ -46,13 +46,11 @@ class TorchDecoder(Decoder):
             yield dict(enumerate(new.tolist()))
 
     def device_bytes(self) -> int | None:
-        return torch.mps.driver_allocated_memory() if self._device.type == "mps" else None
+        return held_bytes(self._device)
 
     def close(self) -> None:
         del self._module
-        if self._device.type in ("cuda", "mps"):
-            gc.collect()
-            getattr(torch, self._device.type).empty_cache()
+        release_memory(self._device)
 
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any) -> tuple[Any, Any]:
         optional = {"position_ids": positions, "logits_to_keep": 1}

@@ -1,7 +1,6 @@
 """A torch module on a device, fed and read as NumPy arrays."""
 
 import functools
-import gc
 import logging
 import os
 import threading
@@ -18,6 +17,7 @@ from pipeline.engines.buckets import Buckets, Call
 from pipeline.engines.placement import Placement
 from pipeline.engines.torch_arrays import HALF_TYPES, recast, to_arrays, to_tensors
 from pipeline.engines.torch_cuda import CudaOptions, CudaRunner
+from pipeline.engines.torch_device import held_bytes, release_memory
 from pipeline.errors import UnsupportedError
 from pipeline.models.model import Arrays, Model
 from pipeline.models.torch_module import Tensors, load_module
@@ -65,8 +65,7 @@ class TorchSession(Session):
         return Placement.of(census.on_device, census.on_cpu)
 
     def device_bytes(self) -> int | None:
-        # The allocator keeps what it has once taken, so this is also the peak.
-        return torch.mps.driver_allocated_memory() if self._device.type == "mps" else None
+        return held_bytes(self._device)
 
     def close(self) -> None:
         # Streams may share this session, and each of them closes it.
@@ -74,10 +73,7 @@ class TorchSession(Session):
         self._buckets = None
         if self._cuda:
             self._cuda.close()
-        if self._device.type in ("cuda", "mps"):
-            # A module's hooks and compiled code refer back to it.
-            gc.collect()
-            getattr(torch, self._device.type).empty_cache()
+        release_memory(self._device)
 
     def _run(self, feeds: Arrays) -> Arrays:
         with torch.inference_mode():

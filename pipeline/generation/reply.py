@@ -30,7 +30,7 @@ class Reply:
     def __init__(self, vocabulary: Vocabulary, stop: Sequence[str], max_new_tokens: int, room: int) -> None:
         self._vocabulary, self._stop = vocabulary, stop
         self._limit, self._at_limit = (max_new_tokens, LENGTH) if max_new_tokens <= room else (room, CONTEXT)
-        # A special token has no text in which to find it.
+        # A special token has no text in which to find it. Doubled, since a lone space can decode to nothing too.
         spelt = (vocabulary.encode(text, add_special=False) for text in stop)
         self._stop_ids = [ids[0] for ids in spelt if len(ids) == 1 and not vocabulary.decode(ids * 2)]
         self.ids: list[int] = []

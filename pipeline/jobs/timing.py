@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from pipeline.build.build import Build
-from pipeline.build.graph import total_compile_s
+from pipeline.build.graph import Graph, total_compile_s
 from pipeline.jobs.answers import Answers, corner_of
 from pipeline.jobs.meter import DeviceMeter
 from pipeline.jobs.usage import OtherWork, peak_rss_mb, until_idle
@@ -94,21 +94,34 @@ def measure(build: Build, batches: Sequence[Arrays], plan: TimingPlan) -> Repeat
             for calls in streams:
                 for call in dict(zip(shapes, calls, strict=True)).values():
                     call()
-        latencies, wall_ns, other_cores = time_streams(streams, plan, meter)
-        return Repeat(
-            latencies_ns=latencies,
-            wall_ns=wall_ns,
-            first_call_ns=first_call_ns,
-            open_ns=opened - start,
-            other_cores=other_cores,
-            peak_rss_mb=peak_rss_mb(),
-            threads=sum(graph.threads for graph in graphs),
-            placement=graphs[0].placement,
-            compile_s=total_compile_s(graphs),
-            answers=answers,
-            peak_device_mb=meter.peak_mb(graphs),
-            energy_mj=meter.energy_mj(),
-        )
+        return time_repeat(graphs, streams, plan, meter, opened - start, first_call_ns, answers)
+
+
+def time_repeat(
+    graphs: Sequence[Graph],
+    streams: list[list[Call]],
+    plan: TimingPlan,
+    meter: DeviceMeter,
+    open_ns: int,
+    first_call_ns: int,
+    answers: Answers,
+) -> Repeat:
+    """Time each graph's calls, and read what the process took while the graphs are still open."""
+    latencies, wall_ns, other_cores = _time_streams(streams, plan, meter)
+    return Repeat(
+        latencies_ns=latencies,
+        wall_ns=wall_ns,
+        first_call_ns=first_call_ns,
+        open_ns=open_ns,
+        other_cores=other_cores,
+        peak_rss_mb=peak_rss_mb(),
+        threads=sum(graph.threads for graph in graphs),
+        placement=graphs[0].placement,
+        compile_s=total_compile_s(graphs),
+        answers=answers,
+        peak_device_mb=meter.peak_mb(graphs),
+        energy_mj=meter.energy_mj(),
+    )
 
 
 def _warm_up(calls: Sequence[Call], count: int) -> None:
@@ -116,7 +129,7 @@ def _warm_up(calls: Sequence[Call], count: int) -> None:
         call()
 
 
-def time_streams(
+def _time_streams(
     streams: list[list[Call]], plan: TimingPlan, meter: DeviceMeter
 ) -> tuple[list[int], int, float | None]:
     count = plan.slices or 1

@@ -15,8 +15,7 @@ from pipeline.engines.decoder import Request
 from pipeline.errors import RunError
 from pipeline.generation.options import Options
 from pipeline.jobs.meter import DeviceMeter
-from pipeline.jobs.timing import Call, Repeat, TimingPlan, TokenTimes, time_streams
-from pipeline.jobs.usage import peak_rss_mb
+from pipeline.jobs.timing import Call, Repeat, TimingPlan, TokenTimes, time_repeat
 
 Prompts = Sequence[Sequence[int]]
 
@@ -49,25 +48,10 @@ def measure_tokens(build: TextBuild, batches: Sequence[Prompts], options: Option
         readings: list[list[int]] = []
         order = [*batches[1:], batches[0]]
         streams: list[list[Call]] = [[partial(time_request, g, b, options, readings) for b in order] for g in graphs]
-        latencies, wall_ns, other_cores = time_streams(streams, replace(plan, warmup=0), meter)
-        if any(len(step) != len(batches[0]) for step in first) or any(len(each) != count + 1 for each in readings):
-            raise RunError(f"{build.engine.name} did not make {count} tokens for all rows in step. Use batch_size=1.")
-        return Repeat(
-            latencies_ns=latencies,
-            wall_ns=wall_ns,
-            first_call_ns=first_call_ns,
-            open_ns=opened - start,
-            other_cores=other_cores,
-            peak_rss_mb=peak_rss_mb(),
-            threads=sum(graph.threads for graph in graphs),
-            placement=graphs[0].placement,
-            answers={"tokens": [[" ".join(str(step[row]) for step in first)] for row in first[0]]},
-            peak_device_mb=meter.peak_mb(graphs),
-            energy_mj=meter.energy_mj(),
-            tokens=TokenTimes(
-                prompt_tokens=len(batches[0][0]),
-                streams=plan.streams,
-                first_ns=[each[1] - each[0] for each in readings],
-                between_ns=[later - earlier for each in readings for earlier, later in pairwise(each[1:])],
-            ),
-        )
+        answers = {"tokens": [[" ".join(str(step[row]) for step in first if row in step)] for row in first[0]]}
+        done = time_repeat(graphs, streams, replace(plan, warmup=0), meter, opened - start, first_call_ns, answers)
+    if any(len(step) != len(batches[0]) for step in first) or any(len(each) != count + 1 for each in readings):
+        raise RunError(f"{build.engine.name} did not make {count} tokens for all rows in step. Use batch_size=1.")
+    first_ns = [each[1] - each[0] for each in readings]
+    between_ns = [later - earlier for each in readings for earlier, later in pairwise(each[1:])]
+    return replace(done, tokens=TokenTimes(len(batches[0][0]), plan.streams, first_ns, between_ns))
