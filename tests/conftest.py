@@ -20,7 +20,7 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PIPELINE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         # JAX would ask the cloud's metadata server about TPUs.
         patch.setenv("JAX_PLATFORMS", "cuda,cpu" if cards() else "cpu")

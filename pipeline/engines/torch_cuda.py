@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ MOST_GRAPHS = 64
 # Libraries choose their kernels and take their workspaces on the first calls, which cannot be captured.
 CALLS_BEFORE_CAPTURE = 2
 _ONE_CAPTURE = threading.Lock()
+# torch never frees the cuBLAS workspace of a stream, 32 MB on an H100, so a closed graph hands its streams on.
+_SPARE_STREAMS: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ class _Lane:
     """What one caller at a time uses. Its graphs share their scratch memory, since they never overlap."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+        try:
+            self.stream = _SPARE_STREAMS[device].pop()
+        except IndexError:
+            self.stream = torch.cuda.Stream(device)
         # The weights were put there on the default stream.
         self.stream.wait_stream(torch.cuda.default_stream(device))
         self.graphs: dict[Any, _Captured] = {}
@@ -81,6 +87,7 @@ class CudaRunner:
         set_tf32(self._options.tf32)
 
     def close(self) -> None:
+        _SPARE_STREAMS[self._device] += [lane.stream for lane in self._idle]
         self._idle.clear()
 
     def _staged(self, array: Any) -> torch.Tensor:
