@@ -52,7 +52,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-all: .venv/.installed
-	$(INSTALL) --editable ".[dev,openvino,xla,genai,mlx,benchmarks,browser]"
+	$(INSTALL) --editable ".[dev,openvino,xla,genai,mlx,ray,launchers,server,loadgen,benchmarks,browser,s3-mock]"
 	$(KEEP_GPU_WHEEL)
 	@touch $@
 
