@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     match = nearest(name, options)
     guess = f"Did you mean '{match}'? " if match else ""
     return f"{guess}Choose from: {', '.join(options)}." if options else "There are none."
+
+
+def require_package(package: str, extra: str, needed_by: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UnavailableError(f'{needed_by} needs {package}. Run pip install ".[{extra}]" in the project folder.')
 
 
 def brief(error: BaseException) -> str:

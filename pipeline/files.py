@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ from pipeline.errors import RequestError, brief
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Absolute, with symlinks kept: a linked model's side files lie beside the link."""
     return Path(str(path)).expanduser().absolute()
+
+
+def is_uri(place: object) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+]+://", str(place)) is not None
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def build(context: RunContext) -> None:
         record.build.update(parity=Section(quality.to_record()))
         record.metrics.update(perplexity=quality.perplexity)
         record.metrics.update({} if quality.agreement is None else {"token_agreement": quality.agreement})
-    if target.threads > usable_cores():
+    if target.threads > usable_cores() and context.config.job.get("executor") != "ray":
         log.warning("%d threads compete for %d usable cores. Use threads=auto.", target.threads, usable_cores())
     context.job.get_ready(context)
 

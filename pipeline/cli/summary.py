@@ -10,6 +10,7 @@ from pipeline.analysis.ranking import Report
 from pipeline.analysis.text import FIGURES, SETTINGS, figure, figures_for
 from pipeline.cli.terminal import print_table, short_path
 from pipeline.engines.placement import listed
+from pipeline.files import is_uri
 from pipeline.runs.record import RunRecord, SweepRecord
 
 #: A longer table is cut on the terminal, and whole in the files.
@@ -104,8 +105,22 @@ def _print_details(record: RunRecord) -> None:
         print(f"Work, summed over threads: {split}; {metrics.predict_s:.2f} s on the clock")
         counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "unfinished", "resumed")}
         notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
-        print(f"Wrote {short_path(Path(record.data.output))}: {metrics.rows:,} rows{notes}")
+        output = record.data.output
+        print(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{notes}")
+    if record.workers:
+        _print_workers(record)
     _print_device(record)
+
+
+def _print_workers(record: RunRecord) -> None:
+    metrics = record.metrics
+    print(f"Ray: joined in {metrics.cluster_start_s:.1f} s, first result {metrics.first_result_s:.1f} s later")
+    for host in list(dict.fromkeys(worker.host for worker in record.workers))[:MOST_ROWS]:
+        own = [worker for worker in record.workers if worker.host == host]
+        rates = sorted(worker.throughput_per_s for worker in own)
+        span = "-".join(dict.fromkeys(map(figure, (rates[0], rates[-1]))))
+        workers = "1 worker," if len(own) == 1 else f"{len(own)} workers, each"
+        print(f"  {host}: {sum(worker.rows for worker in own):,} rows by {workers} at {span} rows/s")
 
 
 def _print_device(record: RunRecord) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from pipeline.files import is_uri
 from pipeline.runs.record import RunRecord
 
 PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path")
@@ -22,7 +23,7 @@ def pinned(config: dict[str, Any], run: RunRecord) -> dict[str, Any]:
 def with_paths(config: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
     config = dict(config)
     for section, _, key in (key.partition(".") for key in PATH_KEYS):
-        if isinstance(config.get(section), dict) and (given := config[section].get(key)):
+        if isinstance(config.get(section), dict) and (given := config[section].get(key)) and not is_uri(given):
             changed = [change(str(path)) for path in given] if isinstance(given, list) else change(str(given))
             config[section] = {**config[section], key: changed}
     return config

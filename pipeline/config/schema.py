@@ -102,8 +102,10 @@ class PredictConfig:
     overwrite: bool = False
     on_error: str = field(default="fail", metadata=rule(["fail", "skip"]))
     escape_formulas: bool = True
-    executor: str = field(default="local", metadata=rule(["local"]))
+    executor: str = field(default="local", metadata=rule(["local", "ray"]))
     profile: bool = False
+    #: Of a Ray cluster: HOST:PORT, or auto for the one that this machine is in. None starts one here.
+    address: str | None = None
 
 
 @dataclass

@@ -19,7 +19,14 @@ SECRET_IN_TEXT = re.compile(
     r"|\bhf_[A-Za-z0-9]{20,}",
     re.IGNORECASE,
 )
-SECRET_VARIABLES = ("HF_TOKEN", "MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+SECRET_VARIABLES = (
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "HF_TOKEN",
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+)
 # Shorter secrets are masked where they stand, but not hunted elsewhere: they match ordinary words.
 SHORTEST_IN_LOGS = 4
 SHORTEST_IN_VALUES = 8

@@ -12,6 +12,7 @@ BOOKKEEPING = (
     "output_dir",
     "timeout_s",
     "objective",
+    "job.address",
     "job.output",
     "job.overwrite",
     "model.output_dir",

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -18,7 +19,9 @@ from pipeline.data.delimited import DelimitedReader
 from pipeline.data.lines import JsonLinesReader, LinesReader
 from pipeline.data.rows import Reader, Rows, in_windows, plain_name
 from pipeline.errors import RequestError, nearest, suggest
-from pipeline.files import user_path
+from pipeline.files import is_uri, user_path
+
+Named = TypeVar("Named", bound=PurePath)
 
 IMAGE_SUFFIXES = (
     ".jpg",
@@ -62,12 +65,14 @@ class ImageList(Reader):
 class Dataset:
     def __init__(self, config: DataConfig) -> None:
         assert config.path is not None
-        self.config, self.path = config, user_path(config.path)
+        self.config = config
+        #: As the user named it; `files` are always on this machine.
+        self.path: Path | str = config.path if is_uri(config.path) else user_path(config.path)
         if config.encoding and not _is_encoding(config.encoding):
             raise RequestError(f"Unknown data.encoding '{config.encoding}'. Try cp1252, latin-1 or utf-16.")
         if config.delimiter and len(config.delimiter.replace("\\t", "\t")) != 1:
             raise RequestError(f"data.delimiter is one character, or \\t, not '{config.delimiter}'.")
-        self._root, self.files = _find_files(self.path, config.format)
+        self._root, self.files = _find_files(_on_disk(self.path, config.format), config.format)
         self._stamps = self._stamp()
         self.is_images = _format_of(self.files[0], config.format) == "images"
         self._readers = [ImageList(self._root, self.files)] if self.is_images else list(map(self._open, self.files))
@@ -92,6 +97,15 @@ class Dataset:
     @cached_property
     def sha256(self) -> str:
         return files_digest({file.relative_to(self._root).as_posix(): file for file in self.files})
+
+    @property
+    def objects(self) -> list[str]:
+        """The URIs that `files` are copies of; none if they are the originals."""
+        if isinstance(self.path, Path):
+            return []
+        from pipeline.data.objects import origins
+
+        return origins(self.path, [file.relative_to(self._root).as_posix() for file in self.files])
 
     def identity(self) -> list[object]:
         """The content, and every setting that decides how it is read."""
@@ -200,8 +214,22 @@ def as_names(given: object) -> list[str]:
     return [] if given is None else [str(name) for name in (given if isinstance(given, list) else [given])]
 
 
-def _format_of(path: Path, forced: str) -> str | None:
+def _format_of(path: PurePath, forced: str) -> str | None:
     return forced if forced != "auto" else FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _on_disk(path: Path | str, forced: str) -> Path:
+    if isinstance(path, Path):
+        return path
+    from pipeline.data.objects import local_copy
+
+    return local_copy(path, lambda names: _data_files(names, forced))
+
+
+def _data_files(names: Sequence[Named], forced: str) -> list[Named]:
+    known = [name for name in names if _format_of(name, forced)]
+    # A folder of photos often holds a list of labels or a licence too.
+    return [name for name in known if _format_of(name, "auto") == "images"] or known
 
 
 def _find_files(path: Path, forced: str) -> tuple[Path, list[Path]]:
@@ -216,9 +244,7 @@ def _find_files(path: Path, forced: str) -> tuple[Path, list[Path]]:
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = str(path.relative_to(root))
     found = sorted(root / name for name in glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207 - skips hidden files
-    files = [file for file in found if file.is_file() and _format_of(file, forced)]
-    # A folder of photos often holds a list of labels or a licence too.
-    files = [file for file in files if _format_of(file, "auto") == "images"] or files
+    files = _data_files([file for file in found if file.is_file()], forced)
     if not files:
         match = None if path.is_dir() else nearest(path.name, (file.name for file in root.iterdir()), cutoff=0.75)
         problem = "holds no data files" if path.is_dir() or found else "does not exist"

@@ -22,6 +22,15 @@ WINDOW_BYTES = 16 << 20
 AS_JSON = {b"content": b"json"}
 
 
+@dataclass(frozen=True)
+class CarriedFile:
+    """A file that a row names, read where it lies for a machine that cannot."""
+
+    path: Path
+    #: None if there is no such file.
+    content: bytes | OSError | None
+
+
 @dataclass
 class Rows:
     table: pa.Table
@@ -31,6 +40,8 @@ class Rows:
     first: int = 0
     #: What relative paths in these rows start from.
     folder: Path = Path()
+    #: One for each row, if the rows have left the machine that holds their files.
+    files: list[CarriedFile] | None = None
 
     def __len__(self) -> int:
         return int(self.table.num_rows)

@@ -100,7 +100,10 @@ def _is_ours(override: str) -> bool:
 
 def _without_places(stored: dict[str, Any]) -> dict[str, Any]:
     config = {key: copy.deepcopy(value) for key, value in stored.items() if key not in (*PLACES, "hydra")}
-    for group, keys in {"job": ("output", "overwrite"), "model": ("token", "tracking_uri", "output_dir")}.items():
+    for group, keys in {
+        "job": ("output", "overwrite", "address"),
+        "model": ("token", "tracking_uri", "output_dir"),
+    }.items():
         config[group] = {key: value for key, value in config[group].items() if key not in keys}
     if "uri" in config["model"]:
         config["model"] |= {"tracking_uri": None, "output_dir": ""}

@@ -72,6 +72,12 @@ class RunRecord:
     metrics: Section = field(default_factory=Section)
     #: The main figures of each timed process, which every interval is made from.
     processes: list[Section] = field(default_factory=list)
+    #: What each of a cluster's workers did.
+    workers: list[Section] = field(default_factory=list)
+    #: Under a launcher that runs jobs side by side: the `host`, the cores that the job had, and if they were its `own`.
+    cores: Section = field(default_factory=Section)
+    #: Under load: the scenario's `name`, LoadGen's verdict, and each of its tests.
+    scenario: Section = field(default_factory=Section)
     #: The run that this one repeats, and how the two agree.
     reproduces: Section = field(default_factory=Section)
     profile: Section = field(default_factory=Section)
@@ -99,7 +105,7 @@ class RunRecord:
     def to_dict(self) -> dict[str, Any]:
         stored = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "folder"}
         stored["metrics"] = {key: value for key, value in self.metrics.items() if is_figure(value)}
-        absent = {key for key in ("error", "run_id", "ended") if stored[key] is None}
+        absent = {key for key in ("error", "run_id", "ended", "workers", "cores", "scenario") if not stored[key]}
         text = json.dumps({key: value for key, value in stored.items() if key not in absent}, default=_plain)
         # JSON has no infinity; a config that holds one keeps it as text.
         return dict(json.loads(text, parse_constant=str))

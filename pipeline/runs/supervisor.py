@@ -26,7 +26,7 @@ from pipeline.tracking.tracker import TrackingError
 
 log = logging.getLogger(__name__)
 
-WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics", "profile")
+WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics", "profile", "scenario")
 NOT_UPLOADED = "Not in MLflow yet."
 
 #: Yields the questions of a paced run, and takes their answers.
@@ -172,7 +172,9 @@ class Supervisor:
                     log.info("%d of %d rows", message.done, message.total, extra={"progress": message})
                 case Findings(found):
                     for section in WORKER_SECTIONS:
-                        getattr(self.record, section).update(sections(self._secrets.mask_config(found[section])))
+                        masked = self._secrets.mask_config(found.get(section, {}))
+                        getattr(self.record, section).update(sections(masked))
+                    self.record.workers = sections(found.get("workers", []))
                     self.record.processes = sections(found["processes"])
                     self.record.save()
                 case ServerWanted(recipe):

@@ -50,7 +50,7 @@ def _why_not(context: RunContext, engines: Sequence[Engine]) -> str | None:
     if not any(engine.formats for engine in engines):
         return None
     has_tensors = config.data.shapes or config.data.dtypes or config.data.inputs or config.task.get("outputs")
-    if has_tensors or (data and ("input_ids" in data.schema.names or data.path.suffix.lower() in (".npy", ".npz"))):
+    if has_tensors or (data and ("input_ids" in data.schema.names or data.files[0].suffix.lower() in (".npy", ".npz"))):
         return "the inputs or outputs are given as tensors"
     if not isinstance(context.job, Benchmark | Predict | NoJob) or config.job.get("profile"):
         return "this job is for tensors"

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,10 @@ class Task(ABC):
     def hints(self, given: InputHints) -> InputHints:
         """Add what the data shows about inputs that the model leaves open."""
         return given
+
+    def files_of(self, rows: Rows) -> Sequence[Path]:
+        """The file that each row names, if `encode` reads any. On a cluster it gets them in `rows.files`."""
+        return ()
 
     def natural_rows(self) -> Rows | None:
         """Rows to verify a build on when there is no data."""

@@ -1,6 +1,7 @@
 """The model's own label for each text, pair of texts, or image."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,9 @@ class ClassifyImage(Classify):
         self.encoder = ImageEncoder.of(model, data)
         # A manifest's digest says nothing of the images it lists.
         self.images = self.encoder.digest(data) if data and not data.is_images else None
+
+    def files_of(self, rows: Rows) -> list[Path]:
+        return self.encoder.files_of(rows)
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.cache.digest import file_digest
 from pipeline.data.dataset import IMAGE_COLUMNS, Dataset
-from pipeline.data.rows import Rows
+from pipeline.data.rows import CarriedFile, Rows
 from pipeline.errors import RequestError, UnsupportedError, brief
 from pipeline.models.model import Arrays, Model, TensorSpec
 from pipeline.tasks.base import Encoded, Positions, RowError
@@ -61,7 +61,8 @@ class ImageEncoder:
         return digest.hexdigest()
 
     def encode(self, rows: Rows) -> Encoded:
-        sources = self._sources(rows)
+        named = self._sources(rows)
+        sources = rows.files or named
 
         def feeds(positions: Positions) -> Arrays:
             pixels = [self.preprocess(load_image(sources[position], self.max_pixels)) for position in positions]
@@ -70,6 +71,9 @@ class ImageEncoder:
         # Images of a size that varies cannot be stacked.
         varies = any(isinstance(axis, str) for axis in (self.input.shape or ())[1:]) and not self.preprocess.is_uniform
         return Encoded(np.full(len(rows), IMAGE_COST), feeds, range(len(rows)) if varies else None)
+
+    def files_of(self, rows: Rows) -> list[Path]:
+        return [source for source in self._sources(rows) if isinstance(source, Path)]
 
     def _sources(self, rows: Rows) -> list[Path | bytes]:
         """Paths, relative to the manifest; or the bytes themselves, as Parquet data sets hold them."""
@@ -86,17 +90,20 @@ def _resolve(folder: Path, name: str) -> Path:
     return folder / (name if tidy == name or os.path.lexists(folder / name) else tidy)
 
 
-def load_image(source: Path | bytes, max_pixels: int) -> "Image":
+def load_image(source: Path | bytes | CarriedFile, max_pixels: int) -> "Image":
     """Upright, in RGB."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     # Our own limit is checked below, from the header alone.
     Image.MAX_IMAGE_PIXELS = None
-    name = source if isinstance(source, Path) else "the image"
+    name = source.path if isinstance(source, CarriedFile) else source if isinstance(source, Path) else "the image"
+    held = source.content if isinstance(source, CarriedFile) else source
     try:
-        if isinstance(source, Path) and not source.is_file():
-            raise RowError(f"there is no image file {source}")
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source), formats=READ_AS) as image:
+        if held is None or (isinstance(held, Path) and not held.is_file()):
+            raise RowError(f"there is no image file {name}")
+        if isinstance(held, OSError):
+            raise held
+        with Image.open(held if isinstance(held, Path) else io.BytesIO(held), formats=READ_AS) as image:
             width, height = image.size
             if width * height > max_pixels:
                 raise RowError(f"{name} has {width}x{height} pixels, and data.max_pixels is {max_pixels:,}")

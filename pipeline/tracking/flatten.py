@@ -29,6 +29,8 @@ def tags_of(record: RunRecord) -> dict[str, str]:
         "sweep_id": record.sweep_id,
         "status": record.status,
         "folder": str(record.folder),
+        "cores": record.cores,
+        "scenario": {key: value for key, value in record.scenario.items() if key != "tests"},
         "warnings": "\n".join(record.warnings) or None,
         **{
             name: getattr(record, name)
@@ -49,6 +51,14 @@ def metrics_of(record: RunRecord) -> dict[str, float]:
         **{f"parity_{name}": value for name, value in record.build.get("parity", {}).items()},
     }
     return {key: float(value) for key, value in _flat(figures).items() if is_figure(value)}
+
+
+def series_of(record: RunRecord) -> list[tuple[str, float, int]]:
+    """Keys, values and steps. A cluster's workers are the steps of one metric, however many they are."""
+    series = [(key, value, 0) for key, value in metrics_of(record).items()]
+    for step, worker in enumerate(record.workers):
+        series += [(f"worker_{key}", worker[key], step) for key in ("rows", "throughput_per_s")]
+    return series
 
 
 def run_name(record: RunRecord) -> str:

@@ -10,9 +10,10 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from pipeline.errors import RequestError, brief
+from pipeline.files import is_uri
 from pipeline.runs.child import as_pipeline_error, tell_parent
 from pipeline.runs.record import ANSWERS_NAME, PREDICTIONS_NAME, RunRecord, Section, SweepRecord
-from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT, metrics_of, params_of, run_name, tags_of
+from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT, params_of, run_name, series_of, tags_of
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
@@ -69,7 +70,7 @@ class Upload:
         ended = _milliseconds(record.ended)
         self.client().log_batch(
             run_id,
-            metrics=[Metric(key, value, ended, 0) for key, value in metrics_of(record).items()],
+            metrics=[Metric(key, value, ended, step) for key, value, step in series_of(record)],
             params=[Param(key, value) for key, value in params_of(record).items()],
             tags=[RunTag(key, value) for key, value in tags_of(record).items()],
             synchronous=True,
@@ -138,7 +139,8 @@ def _is_shared(file: Path, record: RunRecord) -> bool:
 def _dataset(data: Section) -> DatasetInput:
     # MLflow has room for half of a sha256; the tag data.sha256 has it all.
     source, profile = json.dumps({"uri": data.path}), json.dumps({"num_rows": data.rows})
-    dataset = Dataset(Path(data.path).name, data.sha256[:32], "local", source, profile=profile)
+    kind = data.path.partition(":")[0] if is_uri(data.path) else "local"
+    dataset = Dataset(Path(data.path).name, data.sha256[:32], kind, source, profile=profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", "inference")])
 
 

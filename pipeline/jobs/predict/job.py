@@ -1,8 +1,6 @@
 """The predict job: a user's data in, one row of results out for each row."""
 
-import hashlib
 import logging
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,19 +8,21 @@ from pipeline.build.build import Build
 from pipeline.build.inputs import fixed_batch_of
 from pipeline.build.text_build import TextBuild
 from pipeline.cache.store import key_of
+from pipeline.cluster.request import Wanted, check_cluster
 from pipeline.config.schema import PredictConfig
-from pipeline.data.writers import writer_for
 from pipeline.errors import RequestError
-from pipeline.files import user_path, write_json
+from pipeline.files import is_uri, user_path, write_json
 from pipeline.jobs.answers import keep_answers
 from pipeline.jobs.base import Job
 from pipeline.jobs.predict.journal import Journal
+from pipeline.jobs.predict.output import check_output
+from pipeline.jobs.predict.plan import PredictPlan
 from pipeline.jobs.predict.quality import read_labels
-from pipeline.jobs.predict.session import PredictPlan, predict, refuse_to_replace
+from pipeline.jobs.predict.session import predict
 from pipeline.jobs.profile import add_profile, refuse_to_profile_text, require_profiler
 from pipeline.runs.context import RunContext
 from pipeline.runs.process import FreshCall
-from pipeline.runs.record import PREDICTIONS_NAME
+from pipeline.runs.record import PREDICTIONS_NAME, sections
 from pipeline.tasks.batches import Batching
 
 log = logging.getLogger(__name__)
@@ -38,20 +38,13 @@ class Predict(PredictConfig, Job):
     _built: Build | None = None
 
     def check(self, context: RunContext) -> None:
-        output = self._output(context)
-        writer_for(output)
         if context.data is None:
             raise RequestError("job=predict needs data. Set data.path to a file, a folder or a glob.")
-        if output.exists() and any(output.samefile(file) for file in context.data.files):
-            raise RequestError(f"job.output {output} is the input. Choose another name.")
-        if output.is_dir():
-            raise RequestError(f"job.output {output} is a folder. Name a file.")
-        refuse_to_replace(output, self.overwrite)
-        try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=output.parent).close()
-        except OSError as error:
-            raise RequestError(f"Cannot write to {output.parent}: {error.strerror}. Change job.output.") from error
+        if self.executor == "ray":
+            check_cluster(self.address)
+        elif self.address:
+            raise RequestError("job.address names a Ray cluster. Add job.executor=ray, or remove it.")
+        check_output(self._output(context), context.data, self.overwrite)
 
     def check_task(self, context: RunContext) -> None:
         refuse_to_profile_text(context, self.profile)
@@ -63,7 +56,13 @@ class Predict(PredictConfig, Job):
         self._plan = plan = self._make_plan(context)
         self._built = context.build
         target = plan.build.target
-        self._call = FreshCall(predict, plan, threads=target.threads // plan.streams or 1, spin=target.spin)
+        if self.executor == "ray":
+            from pipeline.cluster.driver import predict_on_ray
+
+            wanted = Wanted(self.address, context.number("threads"), context.number("streams"))
+            self._call = FreshCall(predict_on_ray, plan, wanted, threads=1)
+        else:
+            self._call = FreshCall(predict, plan, threads=target.threads // plan.streams or 1, spin=target.spin)
         self._call.until_it_asks()
 
     def run(self, context: RunContext) -> None:
@@ -76,8 +75,8 @@ class Predict(PredictConfig, Job):
         plan, predicted, record = self._plan, self._call.result(), context.record
         record.metrics.update(predicted.metrics)
         record.engine.update(predicted.engine, copies_timed=True)
-        with plan.output.open("rb") as output:
-            record.data.update(output=str(plan.output), output_sha256=hashlib.file_digest(output, "sha256").hexdigest())
+        record.data.update(output=plan.upload_to or str(plan.output), output_sha256=predicted.output_sha256)
+        record.workers = sections(predicted.workers)
         keep_answers(record, predicted.answers)
         if self.profile:
             add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
@@ -102,7 +101,9 @@ class Predict(PredictConfig, Job):
         key = key_of(build.identity(), task.identity(), data.identity(), data.label_column)
         # With no job.output the file goes in the run's own folder, where a later run could not look.
         home = user_path(context.config.output_dir) / ".partial" / key[:32]
-        if self.output:
+        if isinstance(output, str):
+            home = home.with_name(key_of(output)[:32])
+        elif self.output:
             home = output.with_name(f".{output.name}.partial")
         ceiling, device = context.number("batch_size"), build.target.device
         # Decoding is bound by memory, so a batch helps it and a second stream does not. Its threads meet at every
@@ -121,12 +122,15 @@ class Predict(PredictConfig, Job):
             warm_up=context.samples.checks(WARM_UP_ROWS, device, False)
             if build.prepares_each_shape and not generates
             else [],
-            output=output,
+            output=output if isinstance(output, Path) else home / f"output{Path(output).suffix}",
+            upload_to=output if isinstance(output, str) else None,
             overwrite=self.overwrite,
             skip_errors=skip_errors,
             escape_formulas=self.escape_formulas,
             classes=read_labels(data, task.class_names(), skip_errors),
         )
 
-    def _output(self, context: RunContext) -> Path:
+    def _output(self, context: RunContext) -> Path | str:
+        if self.output and is_uri(self.output):
+            return self.output
         return user_path(self.output) if self.output else context.folder / PREDICTIONS_NAME

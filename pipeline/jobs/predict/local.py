@@ -1,35 +1,43 @@
 """The local executor. This thread reads, tokenises and commits while the streams infer."""
 
-import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import pyarrow as pa
 
-from pipeline.data.dataset import Dataset
+from pipeline.build.build import Build
+from pipeline.build.text_build import TextBuild
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError
 from pipeline.jobs.predict.inference import Inference, Stopwatch, failures
-from pipeline.jobs.predict.journal import ERROR, ROW, Journal
+from pipeline.jobs.predict.journal import ERROR, ROW
+from pipeline.jobs.predict.keeper import Keeper, Saved
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching
 
-# What a crash can cost, beyond the batches being run.
-COMMIT_EVERY_S = 2.0
-COMMIT_BYTES = 32 << 20
 # Enough to keep the streams busy while the next window is tokenised.
 QUEUED_PER_THREAD = 16
 
 
+class Input(Protocol):
+    """A data set, or the part of one that a cluster's worker was sent."""
+
+    @property
+    def path(self) -> object: ...
+
+    def windows(self) -> Iterator[Rows]: ...
+
+
 @dataclass
 class LocalExecutor:
-    data: Dataset
+    data: Input
     task: Task
     inference: Inference
     batching: Batching
-    journal: Journal
+    journal: Saved
     watch: Stopwatch
     skip_errors: bool
     #: Called with each table of results before it is kept.
@@ -37,9 +45,9 @@ class LocalExecutor:
 
     largest_batch: int = 0
     _queued: deque[tuple[int, Future[list[pa.Table]]]] = field(default_factory=deque)
-    _unsaved: dict[int, list[pa.Table]] = field(default_factory=lambda: defaultdict(list))
-    _unsaved_bytes: int = 0
-    _saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._keeper = Keeper(self.journal, self.watch, self.on_results)
 
     def run(self, threads: int) -> None:
         pool = ThreadPoolExecutor(threads)
@@ -49,7 +57,7 @@ class LocalExecutor:
             self._collect(leave=0)
         finally:
             pool.shutdown(cancel_futures=True)
-            self._commit()
+            self._keeper.commit()
 
     def _windows(self) -> Iterator[Rows]:
         windows = self.data.windows()
@@ -88,16 +96,15 @@ class LocalExecutor:
                 f"Row {window + table[ROW][0].as_py() + 1} of {self.data.path}: {table[ERROR][0]}. "
                 "Correct it, or set job.on_error=skip to mark such rows and go on."
             )
-        self.on_results(table)
-        self._unsaved[window].append(table)
-        self._unsaved_bytes += table.get_total_buffer_size()
-        # Whole windows are saved as they end, so that memory does not grow with the speed of the model.
-        is_due = time.monotonic() - self._saved_at >= COMMIT_EVERY_S or len(self._unsaved) > 2
-        if is_due or self._unsaved_bytes >= COMMIT_BYTES:
-            self._commit()
+        self._keeper.keep(window, table)
 
-    def _commit(self) -> None:
-        with self.watch("write"):
-            while self._unsaved:
-                self.journal.commit(*self._unsaved.popitem())
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
+
+def calling_threads(build: Build, streams: int) -> int:
+    """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
+    target = build.target
+    if isinstance(build, TextBuild):
+        # Each calling thread would get an OpenMP team of its own, and there is nothing to prepare.
+        return streams
+    if build.is_accelerated:
+        return streams + target.threads
+    return streams if streams == target.threads else streams + 1

@@ -1,0 +1,157 @@
+"""A predict job on Ray. This process keeps the journal and writes the output, as it does with no cluster."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from pipeline.build.build import Build
+from pipeline.build.convert import FULL_PRECISIONS
+from pipeline.build.text_build import TextBuild
+from pipeline.cluster.connection import connected
+from pipeline.cluster.parcel import Parcel, slimmed
+from pipeline.cluster.parts import rows_per_part
+from pipeline.cluster.request import Pool, Wanted, pool_for
+from pipeline.cluster.worker import Assignment, Finished
+from pipeline.devices.cpu import cpu_name, usable_cores
+from pipeline.errors import PipelineError
+from pipeline.jobs.predict.attempt import Attempt, attempting
+from pipeline.jobs.predict.keeper import Keeper
+from pipeline.jobs.predict.plan import Predicted, PredictPlan
+from pipeline.runs.child import end_start_up
+from pipeline.runs.messages import wait_for_quiet
+
+log = logging.getLogger(__name__)
+
+
+def predict_on_ray(plan: PredictPlan, wanted: Wanted) -> Predicted:
+    start = time.perf_counter()
+    # A local cluster would hand our own on, and without one Ray gives each worker its number of cores.
+    os.environ.pop("OMP_NUM_THREADS", None)
+    os.environ.pop("OPENBLAS_NUM_THREADS", None)
+    with connected(wanted.address) as nodes:
+        import ray
+
+        from pipeline.cluster.flow import finished_parts
+
+        resources = [node["Resources"] for node in nodes]
+        pool = pool_for(wanted, resources, plan.build.target.device.type, _cores_per_stream(plan.build))
+        job = _assignment(plan, pool)
+        assignment = Parcel.of(job, job.build.model, ray.put if wanted.address else None)
+        log.info("Ray: %d x %d threads; nodes in the cluster: %d", pool.workers, pool.cores_each, len(nodes))
+        start_s = time.perf_counter() - start
+        end_start_up()
+        wait_for_quiet()
+        with attempting(plan) as attempt:
+            tally = _Tally(plan, attempt)
+            if attempt.rows_left:
+                size = rows_per_part(plan, attempt.rows_left, pool.workers)
+                reader = Parcel.of(plan, job.build.model, None)
+                with closing(finished_parts(reader, size, assignment, pool)) as parts:  # type: ignore[type-var]
+                    tally.take(parts)
+            predicted = attempt.finish(tally.largest_batch)
+    workers = tally.workers()
+    # A worker that replaces a lost one is listed too, and one that never got a part is not.
+    used = min(pool.workers, len(workers)) or pool.workers
+    predicted.engine.update(executor="ray", streams=used, threads=used * pool.cores_each, placement=tally.placement)
+    predicted.metrics.update(tally.metrics(), cluster_start_s=start_s)
+    _warn(plan, pool, workers)
+    return replace(predicted, workers=workers)
+
+
+def _cores_per_stream(build: Build) -> int:
+    target = replace(build.target, threads=min(build.target.threads, usable_cores()))
+    return target.threads // (1 if isinstance(build, TextBuild) else build.engine.best_streams(build.model, target))
+
+
+def _assignment(plan: PredictPlan, pool: Pool) -> Assignment:
+    build = plan.build
+    # Ray shows a worker only the GPU that it reserved.
+    device = replace(build.target.device, index=0)
+    return Assignment(
+        replace(
+            build, model=slimmed(build.model), target=replace(build.target, device=device, threads=pool.cores_each)
+        ),
+        build.engine.version(),
+        plan.task,
+        plan.batching,
+        plan.warm_up,
+        plan.data.label_column is not None,
+        plan.skip_errors,
+        str(plan.data.path),
+    )
+
+
+def _warn(plan: PredictPlan, pool: Pool, workers: list[dict[str, Any]]) -> None:
+    if len(workers) > pool.workers:
+        log.warning("Workers that were lost and replaced: %d. Their rows were run again.", len(workers) - pool.workers)
+    others = {worker["cpu_model"] for worker in workers} - {cpu_name()}
+    if others and plan.build.target.precision not in FULL_PRECISIONS and not plan.build.is_accelerated:
+        log.warning(
+            "The %s build passed the gate on this CPU, and also ran on %s. Check it there with job.executor=local.",
+            plan.build.target.precision,
+            ", ".join(sorted(others)),
+        )
+
+
+class _Tally:
+    """Keeps each part's results once, and counts who did them."""
+
+    def __init__(self, plan: PredictPlan, attempt: Attempt) -> None:
+        self._attempt, self._keeper = attempt, Keeper(plan.journal, attempt.watch, attempt.on_results)
+        self._workers: dict[tuple[str, int], dict[str, Any]] = {}
+        self._began = time.perf_counter()
+        self._first_result_s: float | None = None
+        self.largest_batch = 0
+        self.placement: dict[str, int] = {}
+
+    def take(self, parts: Iterable[Finished]) -> None:
+        """After an error the parts before it are awaited, so that the first bad row is the one reported."""
+        seen: set[int] = set()
+        errors: dict[int, PipelineError] = {}
+        try:
+            for part in parts:
+                if part.number not in seen:
+                    seen.add(part.number)
+                    self._keep(part)
+                    errors |= {part.number: part.error} if part.error else {}
+                if errors and seen.issuperset(range(min(errors))):
+                    break
+        finally:
+            self._keeper.commit()
+        if errors:
+            raise errors[min(errors)]
+
+    def workers(self) -> list[dict[str, Any]]:
+        ordered = (worker for _, worker in sorted(self._workers.items()))
+        return [worker | {"throughput_per_s": worker["rows"] / worker["seconds"]} for worker in ordered]
+
+    def metrics(self) -> dict[str, float]:
+        if not (workers := self.workers()) or self._first_result_s is None:
+            return {}
+        return {
+            "nodes": len({worker["host"] for worker in workers}),
+            "workers": len(workers),
+            "first_result_s": self._first_result_s,
+            "worker_min_per_s": min(worker["throughput_per_s"] for worker in workers),
+            "worker_max_per_s": max(worker["throughput_per_s"] for worker in workers),
+            "open_ms": max(worker["open_ms"] for worker in workers),
+            "peak_rss_mb": max(worker["peak_rss_mb"] for worker in workers),
+        }
+
+    def _keep(self, part: Finished) -> None:
+        self._first_result_s = self._first_result_s or time.perf_counter() - self._began
+        for table in part.results:
+            self._keeper.keep(part.window, table)
+        for warning in part.warnings:
+            log.warning("%s", warning)
+        self._attempt.watch.seconds.update(part.seconds)
+        self.largest_batch = max(self.largest_batch, part.largest_batch)
+        self.placement = part.placement or self.placement
+        known = self._workers.setdefault((part.worker["host"], part.worker["pid"]), {"rows": 0})
+        known["rows"] += sum(table.num_rows for table in part.results)
+        if part.worker.get("seconds", 0) > known.get("seconds", 0):
+            known.update(part.worker)
