@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 ORT_VERSION := $(shell sed -n 's/^onnxruntime==//p' constraints.txt)
+POSTGRES := $(strip $(shell command -v initdb) $(wildcard /usr/lib/postgresql/*/bin/initdb))
 GGML := $(shell grep -i '^llama.cpp.python==' constraints.txt)
 
 # The two wheels hold the same files, and pip puts the CPU one back whenever it installs this project.
@@ -12,15 +13,18 @@ $(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && \
 endef
 KEEP_GPU_WHEEL = @if [ -e .venv/.gpu ]; then $(USE_GPU_WHEEL); fi
 
-.PHONY: run test test-slow lint install install-all install-ggml install-vulkan install-gpu constraints
+.PHONY: run server test test-slow lint install install-all install-ggml install-vulkan install-gpu install-postgres constraints
 
 run: install
 	$(BIN)/pipeline --multirun model=minilm engine=torch,onnxruntime
 
+server: .venv/.installed-server install-postgres
+	$(BIN)/pipeline server $(FLAGS)
+
 test: install
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: install-all install-vulkan
+test-slow: install-all install-vulkan install-postgres
 	$(BIN)/pytest -q -n 2 -m slow
 
 lint: install-all
@@ -37,6 +41,8 @@ install-all: .venv/.built-ggml .venv/.installed-all
 install-ggml: .venv/.installed-ggml
 
 install-vulkan: .venv/.installed-vulkan
+
+install-postgres: $(if $(POSTGRES),,.venv/postgres)
 
 install-gpu: install
 	$(USE_GPU_WHEEL)
@@ -87,6 +93,15 @@ $(BIN)/python:
 		"libvulkan-loader>=1.4.357" "mesa-lavapipe>=25" > /dev/null
 	mv .venv/vulkan/share/vulkan/icd.d/lvp_icd.*.json .venv/vulkan/lavapipe.json
 	@touch $@
+
+.venv/.installed-server: .venv/.installed
+	$(INSTALL) --editable ".[server]"
+	$(KEEP_GPU_WHEEL)
+	@touch $@
+
+.venv/postgres: | $(BIN)/python
+	$(if $(CONDA),,$(error This needs micromamba, mamba or conda on the PATH. Or install your system's PostgreSQL))
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge postgresql > /dev/null
 
 # Pins what .venv holds now. Local version tags such as +cpu are dropped, so the pins hold on any platform.
 constraints:

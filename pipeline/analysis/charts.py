@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -33,6 +34,7 @@ def charts_of(report: Report) -> list[Chart]:
     cut = f" The best {MOST_LINES} runs." if len(rows) > MOST_LINES else ""
     decoded, plain = _having(rows, DECODE_RATE), [row for row in rows if DECODE_RATE not in row.run.metrics]
     return [
+        *load_charts(rows),
         *(_generation(decoded, styles) if decoded else []),
         *([_front(plain, styles), _quality(plain, styles)] if plain else []),
         _scaling(rows, styles),
@@ -126,6 +128,34 @@ def _generation(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
             _axis("perplexity"),
         ),
     ]
+
+
+def load_charts(rows: Sequence[Row]) -> list[Chart]:
+    """Every test of the server scenario, a search's among them. Runs that differ only in their rate share a line."""
+    lines: dict[str, list[Any]] = defaultdict(list)
+    for row in rows:
+        name = _short({key: value for key, value in row.labels.items() if key != "job.target_qps"})
+        lines[name or "p99"] += [test for test in row.run.scenario.get("tests", ()) if "offered_per_s" in test]
+    data: list[Chart] = []
+    drawn = [(name, tests) for name, tests in lines.items() if tests][:MOST_LINES]
+    for (name, tests), colour in zip(drawn, itertools.cycle(COLOURS)):
+        rates = sorted({test.offered_per_s for test in tests})
+        for key, dash in (("latency_p99_ms", "solid"), ("latency_p50_ms", "dot")):
+            medians = [statistics.median(test[key] for test in tests if test.offered_per_s == rate) for rate in rates]
+            style = {"mode": "lines", "line": {"color": colour, "dash": dash, "width": 1.5}, "hoverinfo": "x+y"}
+            data.append({"x": rates, "y": medians, "name": _text(name), "showlegend": dash == "solid", **style})
+        marks = {"color": colour, "size": 8, "symbol": ["circle" if t.valid and t.keeps_up else "x" for t in tests]}
+        x, y = ([test[key] for test in tests] for key in ("offered_per_s", "latency_p99_ms"))
+        data.append({"x": x, "y": y, "mode": "markers", "marker": marks, "showlegend": False, "hoverinfo": "x+y"})
+    if not data:
+        return []
+    across = [0, 1.05 * max(max(trace["x"]) for trace in data)]
+    for bound in sorted({row.run.config.job.get("latency_bound_ms") for row in rows} - {None}):
+        line = {"mode": "lines", "line": {"color": "#1d2733", "dash": "dash", "width": 1}, "hoverinfo": "skip"}
+        data.append({"x": across, "y": [bound, bound], "name": f"bound, {bound:g} ms", **line})
+    note = "Solid is p99 and dotted p50, queueing included. A mark is one test; a cross failed."
+    horizontal = _axis("queries offered a second") | {"rangemode": "tozero"}
+    return [_chart("Latency against offered load", note, data, horizontal, _axis("latency, ms", log=True))]
 
 
 def _scaling(rows: Sequence[Row], styles: _Styles) -> Chart:

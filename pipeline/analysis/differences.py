@@ -14,7 +14,9 @@ PARTS: dict[str, Callable[[RunRecord], Mapping[str, Any]]] = {
     "data": lambda run: {key: run.data.get(key) for key in ("sha256", "rows")},
     # What `auto` came to.
     "effective": lambda run: {
-        key: show(run) for key, show in SETTINGS.items() if key not in ("model", "task") and show(run)
+        key: show(run)
+        for key, show in SETTINGS.items()
+        if key not in ("model", "task", "scenario", "executor") and show(run)
     },
     "environment": lambda run: {key: value for key, value in leaves(run.environment) if key != "working_dir"},
 }

@@ -10,6 +10,7 @@ from pipeline.runs.record import RunRecord
 LATENCY = "latency_p50_ms"
 THROUGHPUT = "throughput_per_s"
 DECODE_RATE, FIRST_TOKEN = "tokens_per_s", "ttft_ms"
+MAX_LOAD = "max_load_per_s"
 HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1", "agreement")
 
 
@@ -22,11 +23,19 @@ def worst_value(metric: str) -> float:
 
 
 def is_speed(metric: str) -> bool:
-    return metric.startswith(("latency_", "ttft_", "tpot_")) or metric.endswith((THROUGHPUT, DECODE_RATE))
+    return metric.startswith(("latency_", "ttft_", "tpot_")) or metric.endswith((THROUGHPUT, DECODE_RATE, MAX_LOAD))
+
+
+def in_place_of_latency(runs: Sequence[RunRecord], wanted: str) -> str:
+    """A search holds the latency at its bound, and an offline test pays it no heed."""
+    if wanted == LATENCY and all(MAX_LOAD in run.metrics for run in runs):
+        return MAX_LOAD
+    return THROUGHPUT if wanted == LATENCY and all(run.scenario.get("name") == "offline" for run in runs) else wanted
 
 
 def speed_metric(runs: Sequence[RunRecord], wanted: str = LATENCY) -> str:
     """`wanted`, if it is a speed that all of the runs have. A predict job has only its throughput."""
+    wanted = in_place_of_latency(runs, wanted)
     options = [wanted, LATENCY] if is_speed(wanted) else [LATENCY]
     return next((metric for metric in options if all(metric in run.metrics for run in runs)), THROUGHPUT)
 
@@ -37,7 +46,8 @@ def as_cost(value: float, metric: str) -> float:
 
 
 def process_costs(runs: Sequence[RunRecord], metric: str) -> list[float]:
-    figures = (process for run in runs for process in run.processes or [run.metrics])
+    # A search's answer is one figure, whatever number of processes confirmed it.
+    figures = (process for run in runs for process in (metric != MAX_LOAD and run.processes) or [run.metrics])
     return [as_cost(process[metric], metric) for process in figures if process.get(metric)]
 
 

@@ -12,7 +12,7 @@ from pipeline.runs.record import RunRecord
 PHASE = "tune_phase"
 SIDE = "compare_side"
 # These follow from other settings more often than not.
-DERIVED = ("input", "task")
+DERIVED = ("input", "task", "scenario", "executor")
 
 Labels = dict[str, str]
 

@@ -3,13 +3,13 @@
 import importlib.resources
 from pathlib import Path
 
-from pipeline.analysis.charts import charts_of
+from pipeline.analysis.charts import charts_of, load_charts
 from pipeline.analysis.labels import describe
 from pipeline.analysis.ranking import Report
 from pipeline.runs.environment import hardware_of
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Report, load_only: bool = False) -> str:
     import jinja2
 
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -17,5 +17,9 @@ def as_html(report: Report) -> str:
     hardware = dict.fromkeys(hardware_of(row.run.environment) for row in report.rows)
     page: jinja2.Template = jinja2.Template(template, autoescape=True, trim_blocks=True)
     return page.render(
-        report=report, shared=describe(report.shared), hardware=hardware, charts=charts_of(report), library=library
+        report=report,
+        shared=describe(report.shared),
+        hardware=hardware,
+        charts=load_charts(report.rows) if load_only else charts_of(report),
+        library=library,
     )

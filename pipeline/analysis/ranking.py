@@ -9,9 +9,11 @@ from pipeline.analysis.figures import (
     DECODE_RATE,
     FIRST_TOKEN,
     LATENCY,
+    MAX_LOAD,
     THROUGHPUT,
     Ratio,
     higher_is_better,
+    in_place_of_latency,
     is_speed,
     process_costs,
     ratio_of,
@@ -23,11 +25,13 @@ from pipeline.runs.record import RunRecord
 
 TABLE_FIGURES = (
     *("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity"),
+    *("max load/s", "offered/s", "mean batch", "LoadGen"),
     *("TTFT ms", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
 )
 TABLE_METRICS = (
     LATENCY,
     THROUGHPUT,
+    MAX_LOAD,
     "latency_p99_ms",
     "peak_rss_mb",
     "peak_device_mb",
@@ -141,16 +145,22 @@ def rank(runs: Sequence[RunRecord], objective: str | None = None, notes: Sequenc
 def _grouped(rows: list[Row], objective: str | None) -> list[tuple[Labels, list[Row]]]:
     """The model, the input and a latency's batch size split the table, unless nothing is then left to compare."""
     columns = list(rows[0].labels)
-    keys = [key for key in columns if key in (PHASE, "hardware", "job")]
+    keys = [key for key in columns if key in (PHASE, "hardware", "job", "job.scenario")]
     work = [key for key in columns if key == "model" or key.startswith(("model.", "data.", "task."))]
     if any((objective or row.run.config.objective).startswith(("latency", "ttft", "tpot")) for row in rows):
-        work += [key for key in columns if key == "batch_size"]
+        # A server's batch size is a way to meet the load, and not the work itself.
+        is_served = all(row.run.scenario.get("name") == "server" for row in rows)
+        loads = ("job.target_qps", "job.latency_bound_ms") if is_served else ("batch_size",)
+        work += [key for key in columns if key in loads]
 
     def split(keys: list[str]) -> dict[tuple[object, ...], list[Row]]:
         groups = defaultdict(list)
         for row in rows:
             groups[
-                "output" in row.run.data, "perplexity" in row.run.metrics, *(row.labels[key] for key in keys)
+                "output" in row.run.data,
+                "perplexity" in row.run.metrics,
+                MAX_LOAD in row.run.metrics,
+                *(row.labels[key] for key in keys),
             ].append(row)
         return groups
 
@@ -180,7 +190,7 @@ def _ranked(labels: Labels, rows: list[Row], wanted: str | None) -> Group:
 
 
 def _objective(runs: Sequence[RunRecord], wanted: str | None) -> str:
-    objective = wanted or runs[0].config.objective
+    objective = wanted or in_place_of_latency(runs, runs[0].config.objective)
     return objective if any(objective in run.metrics for run in runs) else speed_metric(runs)
 
 
@@ -213,7 +223,7 @@ def _headlines(labels: Labels, rows: list[Row], wanted: str | None) -> list[str]
     objective = _objective([row.run for row in rows], wanted)
     # Where the batch differs, the quickest call and the most rows a second are different questions.
     loads = {(row.run.engine.get("batch_size"), row.run.engine.get("streams")) for row in rows}
-    lines, further = [], [LATENCY, THROUGHPUT] if len(loads) > 1 else []
+    lines, further = [], [LATENCY, THROUGHPUT] if len(loads) > 1 and not rows[0].run.scenario else []
     for name in dict.fromkeys([objective, *([DECODE_RATE, FIRST_TOKEN] if times_tokens(rows[0].run) else further)]):
         if len(rows) < 2 or not any(name in row.run.metrics for row in rows):
             continue

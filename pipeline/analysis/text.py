@@ -24,7 +24,7 @@ def one_line(record: RunRecord) -> str:
     if record.error:
         return f"{record.status} in {record.error.stage}: {record.error.message}"
     names = ("TTFT ms", "tokens/s", "peak MB") if times_tokens(record) else ("p50 ms", "rows/s", "peak MB")
-    figures = {name: FIGURES[name](record) for name in names}
+    figures = {name: FIGURES[name](record) for name in ("max load/s", *names)}
     return ", ".join(f"{value} {name}" for name, value in figures.items() if value != "-") or record.status
 
 
@@ -86,8 +86,12 @@ SETTINGS: dict[str, Column] = {
     "streams": lambda record: str(record.engine.get("streams", "")),
     "batch_size": lambda record: str(record.engine.get("batch_size", "")),
     "input": _shapes,
+    "scenario": lambda record: str(record.scenario.get("name", "")),
+    "executor": lambda record: str(record.engine.get("executor", "")),
 }
 FIGURES: dict[str, Column] = {
+    "max load/s": metric("max_load_per_s"),
+    "offered/s": lambda record: "-" if "max_load_per_s" in record.metrics else metric("offered_per_s")(record),
     "TTFT ms": metric("ttft_ms"),
     "tokens/s": metric("tokens_per_s"),
     "TPOT p50": metric("tpot_p50_ms"),
@@ -98,6 +102,8 @@ FIGURES: dict[str, Column] = {
     "p99 ms": metric("latency_p99_ms"),
     "first ms": metric("first_call_ms"),
     "rows/s": metric("throughput_per_s"),
+    "mean batch": lambda record: metric("mean_batch_size")(record) if "offered_per_s" in record.metrics else "-",
+    "LoadGen": lambda record: str(record.scenario.get("verdict", "-")),
     "out tokens/s": metric("output_tokens_per_s"),
     "peak MB": metric("peak_rss_mb"),
     "device MB": metric("peak_device_mb"),

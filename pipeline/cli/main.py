@@ -18,6 +18,7 @@ SUBCOMMANDS = {
     "reproduce": "pipeline.cli.reproduce:main",
     "tune": "pipeline.cli.tune:main",
     "sync": "pipeline.cli.tracking:sync_main",
+    "server": "pipeline.cli.tracking:server_main",
     "ui": "pipeline.cli.tracking:ui_main",
 }
 INTERRUPTED = 130

@@ -11,7 +11,7 @@ from pipeline.analysis.text import FIGURES, SETTINGS, figure, figures_for
 from pipeline.cli.terminal import print_table, short_path
 from pipeline.engines.placement import listed
 from pipeline.files import is_uri
-from pipeline.runs.record import RunRecord, SweepRecord
+from pipeline.runs.record import LOADGEN_FOLDER, PLOT_NAME, RunRecord, SweepRecord
 
 #: A longer table is cut on the terminal, and whole in the files.
 MOST_ROWS = 40
@@ -107,9 +107,20 @@ def _print_details(record: RunRecord) -> None:
         notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
         output = record.data.output
         print(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{notes}")
+    if record.scenario:
+        _print_scenario(record)
     if record.workers:
         _print_workers(record)
     _print_device(record)
+
+
+def _print_scenario(record: RunRecord) -> None:
+    if rate := record.metrics.get("max_load_per_s"):
+        print(
+            f"Holds {figure(rate)} queries a second with p99 under {record.config.job.latency_bound_ms:g} ms; flat out "
+            f"it does {figure(record.metrics.capacity_per_s)}. Plot: {short_path(record.folder / PLOT_NAME)}"
+        )
+    print(f"LoadGen's logs, which are no official MLPerf result: {short_path(record.folder / LOADGEN_FOLDER)}")
 
 
 def _print_workers(record: RunRecord) -> None:

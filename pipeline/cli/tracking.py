@@ -1,8 +1,7 @@
-"""`pipeline sync` and `pipeline ui`. Both find the store from the same overrides that a run takes."""
+"""`pipeline sync`, `ui` and `server`. The first two find the store from the same overrides that a run takes."""
 
 import argparse
 import os
-import socket
 import sys
 from typing import Any
 
@@ -10,22 +9,23 @@ from pipeline.cli.arguments import parser_for
 from pipeline.cli.terminal import short_path
 from pipeline.config.schema import TrackingConfig
 from pipeline.config.secrets import Secrets
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, RunError
 from pipeline.files import user_path
 from pipeline.runs.launch import Launch
 from pipeline.runs.signals import interruptible
-from pipeline.tracking.store import artifact_root, resolve_uri, sqlite_path
-from pipeline.tracking.sync import sync
+from pipeline.tracking.server import LOOPBACK, mlflow_command, mlflow_environment, require_free_port, serving
+from pipeline.tracking.store import Destination, artifact_root, resolve_uri, sqlite_path
+from pipeline.tracking.sync import close_expired, sync
 
-LOOPBACK = "127.0.0.1"
 OVERRIDES = "such as output_dir=PATH or tracking.uri=URI"
 
 
 def sync_main(arguments: list[str]) -> int:
-    parser = parser_for("sync", "Upload the runs under output_dir that MLflow does not have yet.", OVERRIDES)
+    parser = parser_for("sync", "Upload the runs that MLflow lacks, and close those of dead hosts.", OVERRIDES)
     config = _config(parser.parse_intermixed_args(arguments))
     root, tracking = user_path(config["output_dir"]), config["tracking"]
-    if not root.is_dir():
+    server = here if (here := Destination.from_config(config)) and here.is_shared else None
+    if not root.is_dir() and not server:
         raise RequestError(f"There are no runs in {root}. Name their folder with output_dir=PATH.")
     experiment = tracking["experiment"] if tracking["experiment"] != TrackingConfig.experiment else None
     uploaded = failed = 0
@@ -37,7 +37,10 @@ def sync_main(arguments: list[str]) -> int:
             else:
                 uploaded += 1
                 print(f"{short_path(result.folder)} is MLflow run {result.run_id}")
-    print(f"Uploaded {uploaded}, still waiting {failed}." if uploaded or failed else "Nothing to upload.")
+        print(f"Uploaded {uploaded}, still waiting {failed}." if uploaded or failed else "Nothing to upload.")
+        if server and not failed:
+            for run_id in close_expired(server):
+                print(f"Closed MLflow run {run_id}, whose host has gone silent.")
     return 1 if failed else 0
 
 
@@ -53,28 +56,26 @@ def ui_main(arguments: list[str]) -> int:
         return 0
     if (database := sqlite_path(uri)) and not database.exists():
         raise RequestError(f"There is no MLflow database at {database}. Run `pipeline` first, or set output_dir.")
-    try:
-        socket.create_server((LOOPBACK, flags.port)).close()
-    except (OSError, OverflowError) as error:
-        raise RequestError(f"Port {flags.port} is not free. Pick another with --port.") from error
+    require_free_port(LOOPBACK, flags.port)
     print(f"MLflow for {shown}: http://{LOOPBACK}:{flags.port} (Ctrl-C stops it)", flush=True)
-    command = [
-        sys.executable,
-        "-Pm",
-        "mlflow",
-        "server",
-        "--host",
-        LOOPBACK,
-        "--port",
-        str(flags.port),
-        "--workers",
-        "1",
-    ]
-    if root := artifact_root(uri):
-        command += ["--artifacts-destination", str(root)]
-    # In the environment, a database password stays out of the process list. The job runner is not needed to browse.
-    settings = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    os.execve(sys.executable, command, {**os.environ, **settings})
+    os.execve(sys.executable, mlflow_command(LOOPBACK, flags.port, 1, artifact_root(uri)), mlflow_environment(uri))
+
+
+def server_main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("pipeline server", description="Run an MLflow server on PostgreSQL.")
+    parser.add_argument("--folder", default="outputs/server", help="for the database and the artifacts")
+    parser.add_argument("--host", default=LOOPBACK, help="the address to listen on; the server asks for no password")
+    parser.add_argument("--port", type=int, default=5000)
+    parser.add_argument("--workers", type=int, default=2, choices=range(1, 65), metavar="N")
+    flags = parser.parse_args(arguments)
+    folder, uri = user_path(flags.folder), f"http://{flags.host}:{flags.port}"
+    print(f"Starting PostgreSQL and MLflow in {short_path(folder)}", file=sys.stderr)
+    with interruptible(), serving(folder, flags.host, flags.port, flags.workers) as server:
+        if flags.host not in (LOOPBACK, "localhost"):
+            print("warning: Anyone who can reach this address can read and change every run.", file=sys.stderr)
+        print(f"MLflow is at {uri} (Ctrl-C stops it). Send runs there with tracking.uri={uri}", flush=True)
+        server.wait()
+    raise RunError(f"MLflow stopped: see {folder / 'server.log'}.")
 
 
 def _config(flags: argparse.Namespace) -> dict[str, Any]:

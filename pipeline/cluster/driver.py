@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -15,11 +14,10 @@ from pipeline.cluster.connection import connected
 from pipeline.cluster.parcel import Parcel, slimmed
 from pipeline.cluster.parts import rows_per_part
 from pipeline.cluster.request import Pool, Wanted, pool_for
-from pipeline.cluster.worker import Assignment, Finished
+from pipeline.cluster.tally import Tally
+from pipeline.cluster.worker import Assignment
 from pipeline.devices.cpu import cpu_name, usable_cores
-from pipeline.errors import PipelineError
-from pipeline.jobs.predict.attempt import Attempt, attempting
-from pipeline.jobs.predict.keeper import Keeper
+from pipeline.jobs.predict.attempt import attempting
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.runs.child import end_start_up
 from pipeline.runs.messages import wait_for_quiet
@@ -39,18 +37,18 @@ def predict_on_ray(plan: PredictPlan, wanted: Wanted) -> Predicted:
 
         resources = [node["Resources"] for node in nodes]
         pool = pool_for(wanted, resources, plan.build.target.device.type, _cores_per_stream(plan.build))
-        job = _assignment(plan, pool)
+        job = assignment_for(plan, pool)
         assignment = Parcel.of(job, job.build.model, ray.put if wanted.address else None)
         log.info("Ray: %d x %d threads; nodes in the cluster: %d", pool.workers, pool.cores_each, len(nodes))
         start_s = time.perf_counter() - start
         end_start_up()
         wait_for_quiet()
         with attempting(plan) as attempt:
-            tally = _Tally(plan, attempt)
+            tally = Tally(plan, attempt)
             if attempt.rows_left:
                 size = rows_per_part(plan, attempt.rows_left, pool.workers)
                 reader = Parcel.of(plan, job.build.model, None)
-                with closing(finished_parts(reader, size, assignment, pool)) as parts:  # type: ignore[type-var]
+                with closing(finished_parts(reader, size, assignment, pool)) as parts:
                     tally.take(parts)
             predicted = attempt.finish(tally.largest_batch)
     workers = tally.workers()
@@ -67,7 +65,7 @@ def _cores_per_stream(build: Build) -> int:
     return target.threads // (1 if isinstance(build, TextBuild) else build.engine.best_streams(build.model, target))
 
 
-def _assignment(plan: PredictPlan, pool: Pool) -> Assignment:
+def assignment_for(plan: PredictPlan, pool: Pool) -> Assignment:
     build = plan.build
     # Ray shows a worker only the GPU that it reserved.
     device = replace(build.target.device, index=0)
@@ -95,63 +93,3 @@ def _warn(plan: PredictPlan, pool: Pool, workers: list[dict[str, Any]]) -> None:
             plan.build.target.precision,
             ", ".join(sorted(others)),
         )
-
-
-class _Tally:
-    """Keeps each part's results once, and counts who did them."""
-
-    def __init__(self, plan: PredictPlan, attempt: Attempt) -> None:
-        self._attempt, self._keeper = attempt, Keeper(plan.journal, attempt.watch, attempt.on_results)
-        self._workers: dict[tuple[str, int], dict[str, Any]] = {}
-        self._began = time.perf_counter()
-        self._first_result_s: float | None = None
-        self.largest_batch = 0
-        self.placement: dict[str, int] = {}
-
-    def take(self, parts: Iterable[Finished]) -> None:
-        """After an error the parts before it are awaited, so that the first bad row is the one reported."""
-        seen: set[int] = set()
-        errors: dict[int, PipelineError] = {}
-        try:
-            for part in parts:
-                if part.number not in seen:
-                    seen.add(part.number)
-                    self._keep(part)
-                    errors |= {part.number: part.error} if part.error else {}
-                if errors and seen.issuperset(range(min(errors))):
-                    break
-        finally:
-            self._keeper.commit()
-        if errors:
-            raise errors[min(errors)]
-
-    def workers(self) -> list[dict[str, Any]]:
-        ordered = (worker for _, worker in sorted(self._workers.items()))
-        return [worker | {"throughput_per_s": worker["rows"] / worker["seconds"]} for worker in ordered]
-
-    def metrics(self) -> dict[str, float]:
-        if not (workers := self.workers()) or self._first_result_s is None:
-            return {}
-        return {
-            "nodes": len({worker["host"] for worker in workers}),
-            "workers": len(workers),
-            "first_result_s": self._first_result_s,
-            "worker_min_per_s": min(worker["throughput_per_s"] for worker in workers),
-            "worker_max_per_s": max(worker["throughput_per_s"] for worker in workers),
-            "open_ms": max(worker["open_ms"] for worker in workers),
-            "peak_rss_mb": max(worker["peak_rss_mb"] for worker in workers),
-        }
-
-    def _keep(self, part: Finished) -> None:
-        self._first_result_s = self._first_result_s or time.perf_counter() - self._began
-        for table in part.results:
-            self._keeper.keep(part.window, table)
-        for warning in part.warnings:
-            log.warning("%s", warning)
-        self._attempt.watch.seconds.update(part.seconds)
-        self.largest_batch = max(self.largest_batch, part.largest_batch)
-        self.placement = part.placement or self.placement
-        known = self._workers.setdefault((part.worker["host"], part.worker["pid"]), {"rows": 0})
-        known["rows"] += sum(table.num_rows for table in part.results)
-        if part.worker.get("seconds", 0) > known.get("seconds", 0):
-            known.update(part.worker)

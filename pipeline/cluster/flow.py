@@ -1,7 +1,7 @@
 """The Ray Data pipeline: one reader on this node, and a pool of workers. Each block is one pickled message."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from pipeline.errors import RunError, brief
 TRIES_PER_PART = 4
 
 
-def finished_parts(reader: Parcel, size: int, assignment: Parcel, pool: Pool) -> Iterator[Finished]:
+def finished_parts(reader: Parcel, size: int, assignment: Parcel, pool: Pool) -> Generator[Finished]:
     """In any order. `reader` holds the plan, and is opened here alone, since only this node has the input."""
     settings, home = ray.data.DataContext.get_current(), ray.get_runtime_context().get_node_id()
     # Otherwise Ray holds small blocks back until they fill a large one.

@@ -91,8 +91,11 @@ class BenchmarkConfig:
     warmup: int = field(default=10, metadata=rule(least=0, whole=True))
     min_calls: int = field(default=5, metadata=rule(least=1, whole=True))
     max_calls: int = field(default=200_000, metadata=rule(least=1, whole=True))
-    scenario: str = field(default="loop", metadata=rule(["loop"]))
+    scenario: str = field(default="loop", metadata=rule(["loop", "single_stream", "multi_stream", "server", "offline"]))
     profile: bool = False
+    #: For the server scenario. With only a bound, it searches for the highest rate.
+    target_qps: float | None = field(default=None, metadata=rule(least=0.01, most=1_000_000))
+    latency_bound_ms: float | None = field(default=None, metadata=rule(least=0.001, most=3_600_000))
 
 
 @dataclass
@@ -170,12 +173,16 @@ class TrackingConfig:
     run_name: str | None = None
     tags: dict[str, Any] = field(default_factory=dict)
     timeout_s: float = field(default=5.0, metadata=rule(least=0.1, most=3600))
+    #: `sync` closes a server's run that has given no sign of life for this long.
+    lease_s: float = field(default=600.0, metadata=rule(least=1, most=1_000_000))
 
 
 @dataclass
 class SweepConfig:
     fail_fast: bool = False
     resume: Any = field(default="auto", metadata=rule(["auto", True, False]))
+    #: Under a launcher that runs jobs side by side, each waits until it has its cores to itself.
+    own_cores: bool = True
     #: Mappings of overrides, each run in place of a grid's combination.
     cases: list[Any] = field(default_factory=list)
 

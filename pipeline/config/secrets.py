@@ -101,22 +101,24 @@ class Vault:
     """Hydra stores and logs overrides. It gets references to environment variables in place of secrets."""
 
     def __init__(self) -> None:
-        self._names: dict[str, str] = {}
+        # Only names, since a launcher may pickle this to a file.
+        self.names: list[str] = []
 
     def reference(self, secret: Any) -> str:
         if "${" in str(secret) or secret == "???":
             return str(secret)
-        name = self._names.setdefault(str(secret), f"PIPELINE_SECRET_{len(self._names)}")
-        os.environ[name] = str(secret)
+        if (name := next((known for known in self.names if os.environ.get(known) == str(secret)), None)) is None:
+            self.names.append(name := f"PIPELINE_SECRET_{len(self.names)}")
+            os.environ[name] = str(secret)
         return f"${{oc.env:{name}}}" if isinstance(secret, str) else f"${{oc.decode:${{oc.env:{name}}}}}"
 
     @property
     def secrets(self) -> Secrets:
-        return Secrets.found_in({"secret": list(self._names)})
+        return Secrets.found_in({"secret": [os.environ.get(name) for name in self.names]})
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for name in self._names.values():
+        for name in self.names:
             os.environ.pop(name, None)

@@ -3,14 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from pipeline.build.inputs import batch_size_of, synthetic_inputs
 from pipeline.config.schema import BenchmarkConfig
 from pipeline.devices.cpu import usable_cores
+from pipeline.errors import RequestError
 from pipeline.files import write_json
 from pipeline.jobs.answers import keep_answers
 from pipeline.jobs.base import Job
+from pipeline.jobs.load.scenario import Scenario, check_scenario, is_search
 from pipeline.jobs.profile import add_profile, refuse_to_profile_text, require_profiler
 from pipeline.jobs.prompts import lengths, timed_requests
 from pipeline.jobs.statistics import doubts, speed_of, summarise
@@ -28,9 +31,20 @@ log = logging.getLogger(__name__)
 
 SAMPLES_FORMAT = 1
 PACED_SLICES = 8
+# For a process to open its graph and warm up.
+START_UP_S = 60
 
 
 class Benchmark(BenchmarkConfig, Job):
+    @cached_property
+    def exact_batches(self) -> bool:  # type: ignore[override]
+        return self.scenario == "loop"
+
+    def check(self, context: RunContext) -> None:
+        check_scenario(self, context)
+        if self.profile and self.scenario != "loop":
+            raise RequestError("job.profile shows the operators of one call. Use it with job.scenario=loop.")
+
     def check_task(self, context: RunContext) -> None:
         refuse_to_profile_text(context, self.profile)
         if isinstance(context.task, Generate):
@@ -41,6 +55,15 @@ class Benchmark(BenchmarkConfig, Job):
             require_profiler(context.build.engine)
 
     def run(self, context: RunContext) -> None:
+        streams = context.number("streams") or 1
+        plan = TimingPlan(self.duration_s, self.warmup, self.min_calls, max(self.max_calls, self.min_calls), streams)
+        context.record.engine.update(streams=streams)
+        if self.scenario == "loop":
+            self._run_loop(context, plan)
+        else:
+            self._run_scenario(context, plan)
+
+    def _run_loop(self, context: RunContext, plan: TimingPlan) -> None:
         build, config, record = context.build, context.config, context.record
         batch_size = batch_size_of(build.inputs, context.hints, context.number("batch_size"))
         batches: list[Any]
@@ -55,38 +78,56 @@ class Benchmark(BenchmarkConfig, Job):
         else:
             batches = [synthetic_inputs(build.inputs, context.hints, batch_size, config.seed)]
             record.data.update(source="synthetic", shapes={name: list(x.shape) for name, x in batches[0].items()})
-        streams = context.number("streams") or 1
-        plan = TimingPlan(self.duration_s, self.warmup, self.min_calls, max(self.max_calls, self.min_calls), streams)
-        record.engine.update(batch_size=batch_size, streams=streams)
+        record.engine.update(batch_size=batch_size)
+        modules, threads = (timer.__module__, *build.engine.imports(build.model)), build.target.threads // plan.streams
+        # Between slices a process stays open, and would keep its rival from a TPU.
+        if context.paced and not build.engine.is_exclusive(build.target.device):
+            plan = replace(plan, slices=PACED_SLICES)
 
-        modules = (timer.__module__, *build.engine.imports(build.model))
-        context.wait_for_quiet()
+        def repeat() -> Repeat:
+            context.wait_for_quiet(2 * self.duration_s + START_UP_S)
+            return in_fresh_process(timer, build, batches, *further, plan, threads=threads or 1, preload=modules)
 
-        def repeat(plan: TimingPlan) -> Repeat:
-            threads = build.target.threads // streams or 1
-            done = in_fresh_process(timer, build, batches, *further, plan, threads=threads, preload=modules)
-            record.processes.append(Section(speed_of([done], batch_size)))
-            return done
-
-        if context.paced:
-            repeats: list[Repeat] = []
-            # Between slices a process stays open, and would keep its rival from a TPU.
-            slices = 0 if build.engine.is_exclusive(build.target.device) else PACED_SLICES
-            while ask_parent(RepeatWanted(record.processes[-1] if repeats else None)):
-                repeats.append(repeat(replace(plan, slices=slices)))
-        else:
+        if not context.paced:
             log.info("timing %d x %g s on %s", self.repeats, self.duration_s, build.target.device)
-            repeats = [repeat(plan) for _ in range(self.repeats)]
+        self._conclude(context, self._repeated(context, repeat, batch_size), batch_size)
+        if self.profile:
+            add_profile(context, batches)
 
-        processes = [_raw_samples(done) for done in repeats]
+    def _run_scenario(self, context: RunContext, plan: TimingPlan) -> None:
+        scenario, record = Scenario(self, context, plan), context.record
+        record.engine.update(batch_size=scenario.batch_size)
+        log.info("LoadGen's %s scenario on %s", self.scenario, context.build.target.device)
+        if is_search(self):
+            repeats = scenario.search()
+            record.processes += [Section(speed_of([done], 1)) for done in repeats]
+        else:
+            repeats = self._repeated(context, scenario.repeat, scenario.rows_per_sample)
+        self._conclude(context, repeats, scenario.rows_per_sample)
+        scenario.conclude(len(repeats))
+
+    def _repeated(self, context: RunContext, repeat: Callable[[], Repeat], rows: int) -> list[Repeat]:
+        repeats, figures = list[Repeat](), context.record.processes
+
+        def wants_another() -> bool:
+            if context.paced:
+                return bool(ask_parent(RepeatWanted(figures[-1] if repeats else None)))
+            return len(repeats) < self.repeats
+
+        context.wait_for_quiet()
+        while wants_another():
+            repeats.append(repeat())
+            figures.append(Section(speed_of(repeats[-1:], rows)))
+        return repeats
+
+    def _conclude(self, context: RunContext, repeats: list[Repeat], rows: int) -> None:
+        record, processes = context.record, [_raw_samples(done) for done in repeats]
         write_json(context.folder / SAMPLES_NAME, {"format": SAMPLES_FORMAT, "processes": processes}, indent=None)
         keep_answers(record, repeats[0].answers)
         record.engine.update(threads=repeats[0].threads, placement=repeats[0].placement, copies_timed=True)
-        record.metrics.update(summarise(repeats, batch_size))
-        for doubt in doubts(repeats, usable_cores()):
+        record.metrics.update(summarise(repeats, rows))
+        for doubt in doubts(repeats, usable_cores(), queued=self.scenario == "server"):
             log.warning(doubt)
-        if self.profile:
-            add_profile(context, batches)
 
 
 def _raw_samples(repeat: Repeat) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.jobs.timing import Repeat
+from pipeline.jobs.usage import BUSY
 
 PERCENTILES = (50, 90, 95, 99)
 SAMPLES_BEYOND_A_PERCENTILE = 5
@@ -76,22 +77,25 @@ def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
     return metrics
 
 
-def doubts(repeats: Sequence[Repeat], cores: int) -> list[str]:
-    """Each names its remedy."""
+def doubts(repeats: Sequence[Repeat], cores: int, queued: bool = False) -> list[str]:
+    """Each names its remedy. Latencies that include a queue vary with the arrivals, on the steadiest machine."""
     found = []
     others = max((repeat.other_cores or 0 for repeat in repeats), default=0)
     if others > max(0.25, BUSY_SHARE * cores):
         found.append(
-            f"The machine was busy: other work took up to {others:.1f} of its {cores} cores during the timing. "
+            f"{BUSY}: other work took up to {others:.1f} of its {cores} cores during the timing. "
             "Stop that work and run again."
         )
     medians = _medians_ms(repeats)
-    if max(medians) > (1 + UNSTABLE_SPREAD) * min(medians):
+    if not queued and max(medians) > (1 + UNSTABLE_SPREAD) * min(medians):
         found.append(
             f"Timings are unstable: the processes' medians range from {min(medians):.3g} to {max(medians):.3g} ms. "
             "Raise job.repeats, or use a quieter machine."
         )
-    elif abs(drift := float(np.median([_drift(repeat.latencies_ns) for repeat in repeats]))) > UNSTABLE_SPREAD:
+    elif (
+        not queued
+        and abs(drift := float(np.median([_drift(repeat.latencies_ns) for repeat in repeats]))) > UNSTABLE_SPREAD
+    ):
         found.append(
             f"Timings are unstable: calls got {abs(drift):.0%} {'slower' if drift > 0 else 'faster'} during each "
             f"process. {'Check cooling and power limits' if drift > 0 else 'Raise job.warmup'}."

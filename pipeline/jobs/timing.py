@@ -106,8 +106,19 @@ def time_repeat(
     first_call_ns: int,
     answers: Answers,
 ) -> Repeat:
-    """Time each graph's calls, and read what the process took while the graphs are still open."""
-    latencies, wall_ns, other_cores = _time_streams(streams, plan, meter)
+    return repeat_of(graphs, _time_streams(streams, plan, meter), meter, open_ns, first_call_ns, answers)
+
+
+def repeat_of(
+    graphs: Sequence[Graph],
+    timed: tuple[list[int], int, float | None],
+    meter: DeviceMeter,
+    open_ns: int,
+    first_call_ns: int,
+    answers: Answers,
+) -> Repeat:
+    """With what the process took, read while the graphs are still open."""
+    latencies, wall_ns, other_cores = timed
     return Repeat(
         latencies_ns=latencies,
         wall_ns=wall_ns,

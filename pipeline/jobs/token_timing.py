@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from pipeline.build.text_graph import TextGraph
 from pipeline.engines.decoder import Request
 from pipeline.errors import RunError
 from pipeline.generation.options import Options
+from pipeline.jobs.answers import Answers
 from pipeline.jobs.meter import DeviceMeter
 from pipeline.jobs.timing import Call, Repeat, TimingPlan, TokenTimes, time_repeat
 
@@ -22,6 +23,10 @@ Prompts = Sequence[Sequence[int]]
 
 def request_for(prompts: Prompts, options: Options) -> Request:
     return Request(prompts, options.max_new_tokens, options.chooser(range(len(prompts))), past_the_end=True)
+
+
+def token_answers(steps: Sequence[Mapping[int, int]]) -> Answers:
+    return {"tokens": [[" ".join(str(step[row]) for step in steps if row in step)] for row in steps[0]]}
 
 
 def time_request(graph: TextGraph, prompts: Prompts, options: Options, into: list[list[int]]) -> None:
@@ -48,7 +53,7 @@ def measure_tokens(build: TextBuild, batches: Sequence[Prompts], options: Option
         readings: list[list[int]] = []
         order = [*batches[1:], batches[0]]
         streams: list[list[Call]] = [[partial(time_request, g, b, options, readings) for b in order] for g in graphs]
-        answers = {"tokens": [[" ".join(str(step[row]) for step in first if row in step)] for row in first[0]]}
+        answers = token_answers(first)
         done = time_repeat(graphs, streams, replace(plan, warmup=0), meter, opened - start, first_call_ns, answers)
     if any(len(step) != len(batches[0]) for step in first) or any(len(each) != count + 1 for each in readings):
         raise RunError(f"{build.engine.name} did not make {count} tokens for all rows in step. Use batch_size=1.")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+#: How the warning about other work begins.
+BUSY = "The machine was busy"
 # The kernel counts CPU time in ticks of 10 ms.
 SHORTEST_WINDOW_S = 0.2
 IDLE_CHECK_S = 0.01

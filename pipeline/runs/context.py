@@ -89,6 +89,6 @@ class RunContext:
         """A top-level setting that is a number or `auto`."""
         return None if self.config[key] == "auto" else int(self.config[key])
 
-    def wait_for_quiet(self) -> None:
-        """Return once the parent and MLflow have nothing left to do. Call it before timing anything."""
-        wait_for_quiet()
+    def wait_for_quiet(self, seconds: float = 0) -> None:
+        """Return once the parent and MLflow have nothing left to do. Call it before timing for `seconds`."""
+        wait_for_quiet(seconds)

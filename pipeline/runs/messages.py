@@ -22,6 +22,9 @@ class Findings:
 class QuietWanted(Question):
     """The worker waits for an answer before it starts a clock."""
 
+    #: How long it expects to time. For that long, not even a sign of life goes to MLflow.
+    seconds: float = 0
+
 
 @dataclass(frozen=True)
 class RepeatWanted(Question):
@@ -44,6 +47,6 @@ class Progress:
     rate: float
 
 
-def wait_for_quiet() -> None:
+def wait_for_quiet(seconds: float = 0) -> None:
     """Return once the parent and MLflow have nothing left to do."""
-    ask_parent(QuietWanted())
+    ask_parent(QuietWanted(seconds))

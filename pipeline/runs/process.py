@@ -170,7 +170,7 @@ class FreshCall(Generic[T]):
         self._child.close()
 
 
-def quietly(function: Callable[..., T], *args: Any, timeout_s: float) -> T:
+def quietly(function: Callable[..., T] | str, *args: Any, timeout_s: float) -> T:
     """For a call that may crash, hang or print. Raises its own error, RunError if it died, or TimeoutError."""
     with Path(os.devnull).open("wb") as nowhere, Child(function, *args, output=nowhere) as child:
         while not isinstance(message := child.receive(timeout_s), Outcome):

@@ -19,6 +19,8 @@ LOG_NAME = "run.log"
 PREDICTIONS_NAME = "predictions.parquet"
 SAMPLES_NAME = "samples.json"
 ANSWERS_NAME = "answers.json"
+LOADGEN_FOLDER = "loadgen"
+PLOT_NAME = "load.html"
 
 
 class Section(dict[str, Any]):

@@ -47,6 +47,9 @@ class RunRequest:
     on_finished: Callable[[RunRecord], None] | None = None
     #: Said on a timeout, where the user did not set `timeout_s` themselves.
     timeout_cause: str | None = None
+    #: What a launcher's job was given. Its `environment` is from before it was held to those cores.
+    cores: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, Any] | None = None
     id: str = field(default_factory=new_id)
     #: A field, so that a copy made a second later names the same folder.
     stamp: str = field(default_factory=timestamp)
@@ -85,6 +88,7 @@ class Supervisor:
             sweep_id=request.sweep_id,
             overrides=list(request.overrides),
             reproduces=sections(request.reproduces),
+            cores=sections(request.cores),
             config=sections(self._secrets.mask_config(request.config)),
             folder=request.folder,
         )
@@ -125,7 +129,7 @@ class Supervisor:
 
     def _begin(self) -> None:
         record = self.record
-        record.environment = sections(describe_environment())
+        record.environment = sections(self._request.environment or describe_environment())
         if self._destination:
             record.tracking.update(uri=self._secrets.mask_text(self._destination.uri))
         record.save()
@@ -179,8 +183,8 @@ class Supervisor:
                     self.record.save()
                 case ServerWanted(recipe):
                     worker.send_descriptor(self._helpers.server(recipe))
-                case QuietWanted():
-                    self._tracker.settle()
+                case QuietWanted(seconds):
+                    self._tracker.hush(seconds, self._destination)
                     deadline += time.monotonic() - heard
                     worker.send(None)
                 case RepeatWanted() | SliceWanted():

@@ -23,24 +23,27 @@ LOOK_EVERY_S = 0.2
 
 
 @contextmanager
-def own_gpu(config: Mapping[str, Any], overrides: Sequence[str]) -> Iterator[None]:
-    """The job sees its card alone, as cuda:0. One that names an index sees all, and waits for that one."""
+def own_gpu(config: Mapping[str, Any], overrides: Sequence[str]) -> Iterator[int]:
+    """The job sees its card alone, as cuda:0. One that names an index sees all, and waits for that one.
+
+    Yields how many jobs like it the host has cards for; 1 if it takes none.
+    """
     if config["device"]["type"] == "tpu" or (
         config["engine"].get("_target_", "").endswith(".XlaEngine") and has_tpu_runtime()
     ):
         # One process holds all of a host's chips.
         with FileLock(cache_folder("gpus") / f"{key_of(socket.gethostname(), 'tpu')[:32]}.lock"):
-            yield
+            yield 1
         return
     visible, named = _visible(), _named_index(config, overrides)
     wanted = visible if named is None else visible[named : named + 1]
     if config["device"]["type"] not in ("cuda", "gpu", "auto") or not wanted:
-        yield
+        yield 1
         return
     card, lock = _first_free(wanted)
     try:
         with variables({VISIBLE: card} if named is None else {}):
-            yield
+            yield len(visible)
     finally:
         lock.release()
 

@@ -13,6 +13,7 @@ from pipeline.cache.store import key_of
 from pipeline.config.secrets import Secrets
 from pipeline.config.settings import settings_of
 from pipeline.errors import PipelineError
+from pipeline.files import is_uri
 from pipeline.runs.environment import describe_environment, hardware_of
 from pipeline.runs.helpers import Helpers
 from pipeline.runs.record import RunRecord, SweepRecord, find_records
@@ -51,29 +52,30 @@ def _keys(overrides: Sequence[str]) -> set[str]:
 
 @dataclass
 class Earlier:
-    """The finished runs of earlier attempts, on this machine and these packages."""
+    """The finished runs of earlier attempts."""
 
     runs: dict[str, list[RunRecord]] = field(default_factory=dict)
     _digests: dict[str, dict[str, str | None] | None] = field(default_factory=dict)
 
     def take_over(self, sweep: Sweep, helpers: Helpers) -> None:
         """Close and upload what a killed command left open."""
-        here, destination = describe_environment(), sweep.destination
-        for record in map(RunRecord.load, find_records(sweep.folder)):
+        destination = sweep.destination
+        for record in map(_once_ended, find_records(sweep.folder)):
             close_if_abandoned(record)
             if destination and is_pending(record):
                 try:
                     upload_late(record, destination, helpers.tracker)
                 except TrackingError:
                     destination = None
-            if record.status == "finished" and _is_unchanged(record.environment, here):
+            if record.status == "finished":
                 self.runs.setdefault(_job_key(record.config), []).append(record)
 
-    def claim(self, config: dict[str, Any], helpers: Helpers) -> RunRecord | None:
+    def claim(self, config: dict[str, Any], helpers: Helpers, here: dict[str, Any] | None = None) -> RunRecord | None:
+        """`here` is the job's environment, which on a cluster is not the command's."""
         candidates = self.runs.get(_job_key(Secrets.found_in(config).mask_config(config)), [])
         for record in candidates:
-            has_output = "output" not in record.data or Path(record.data.output).exists()
-            if has_output and record.digests() == self._digests_now(config, helpers):
+            is_current = _is_unchanged(record.environment, here or describe_environment()) and _has_output(record)
+            if is_current and record.digests() == self._digests_now(config, helpers):
                 candidates.remove(record)
                 return record
         return None
@@ -87,6 +89,27 @@ class Earlier:
                 # The job runs, and records the error as its own.
                 return None
         return self._digests[key]
+
+
+def _once_ended(folder: Path) -> RunRecord:
+    """A scheduler's job outlives the command that submitted it."""
+    lock = folder_lock(folder)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for %s, which is still running.", folder.name)
+        lock.acquire()
+    lock.release()
+    return RunRecord.load(folder)
+
+
+def _has_output(record: RunRecord) -> bool:
+    if is_uri(output := record.data.get("output")):
+        from pipeline.data.objects import exists
+
+        with suppress(PipelineError):
+            return exists(str(output))
+    return output is None or Path(output).exists()
 
 
 def _job_key(config: dict[str, Any]) -> str:

@@ -1,7 +1,5 @@
 """Run folders again, from what MLflow holds. This runs in a worker."""
 
-import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from mlflow.entities import Run
 from pipeline.errors import RequestError, brief
 from pipeline.runs.record import ANSWERS_NAME, RunRecord, SweepRecord
 from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT
-from pipeline.tracking.store import connect, fail_fast, resolve_uri, sqlite_path
+from pipeline.tracking.store import connect, fail_fast, limit_requests, pages, resolve_uri, sqlite_path
 
 MLFLOW_ID_LENGTH = 32
 
@@ -27,7 +25,7 @@ def download_runs(config: dict[str, Any], reference: str, to: Path) -> None:
     if (database := sqlite_path(uri)) and not database.exists():
         raise missing
     fail_fast()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(math.ceil(config["tracking"]["timeout_s"])))
+    limit_requests(config["tracking"]["timeout_s"])
     try:
         client = connect(uri)
         key = "attributes.run_id" if len(reference) == MLFLOW_ID_LENGTH else f"tags.{ID_TAG}"
@@ -45,12 +43,7 @@ def download_runs(config: dict[str, Any], reference: str, to: Path) -> None:
 
 
 def _search(client: MlflowClient, condition: str) -> Iterator[Run]:
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    page = client.search_runs(experiments, condition)
-    yield from page
-    while page.token:
-        page = client.search_runs(experiments, condition, page_token=page.token)
-        yield from page
+    return pages(client, [experiment.experiment_id for experiment in client.search_experiments()], condition)
 
 
 def _download(client: MlflowClient, run: Run, folder: Path, record_name: str) -> None:

@@ -9,6 +9,8 @@ from pipeline.config.settings import leaves
 from pipeline.runs.record import RunRecord, SweepRecord, is_figure
 
 ID_TAG = "id"
+#: Seconds since 1970.
+LEASE_TAG = "alive_until"
 # Under a name of its own, so that a search for run folders does not find each run twice.
 RECORD_ARTIFACT = "record.json"
 PARENT_TAG = "mlflow.parentRunId"

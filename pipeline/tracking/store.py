@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,13 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from pipeline.config.schema import TrackingConfig
 from pipeline.errors import RequestError
 from pipeline.files import replacing, user_path
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
 
 SQLITE = "sqlite:///"
 
@@ -26,6 +29,12 @@ class Destination:
     uri: str
     experiment: str
     timeout_s: float
+    lease_s: float = TrackingConfig.lease_s
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other hosts can use it."""
+        return sqlite_path(self.uri) is None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Destination | None:
@@ -33,7 +42,7 @@ class Destination:
         if not tracking["enabled"]:
             return None
         uri = resolve_uri(tracking["uri"], config["output_dir"])
-        return cls(uri, tracking["experiment"], tracking["timeout_s"])
+        return cls(uri, tracking["experiment"], tracking["timeout_s"], tracking.get("lease_s", cls.lease_s))
 
 
 def resolve_uri(configured: str | None, output_dir: str) -> str:
@@ -74,6 +83,19 @@ def fail_fast() -> None:
     """By default MLflow retries a dead server for minutes. Call this only in a process of ours."""
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+
+
+def limit_requests(timeout_s: float) -> None:
+    """Where no parent keeps a deadline."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(math.ceil(timeout_s)))
+
+
+def pages(client: MlflowClient, experiments: list[str], condition: str) -> Iterator[Run]:
+    page = client.search_runs(experiments, condition)
+    yield from page
+    while page.token:
+        page = client.search_runs(experiments, condition, page_token=page.token)
+        yield from page
 
 
 def connect(uri: str) -> MlflowClient:

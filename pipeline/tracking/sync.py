@@ -9,10 +9,11 @@ from filelock import Timeout
 
 from pipeline.config.secrets import MASK, Secrets
 from pipeline.errors import PipelineError, RequestError
+from pipeline.runs.process import quietly
 from pipeline.runs.record import RunRecord, SweepRecord, find_records
 from pipeline.runs.supervisor import NOT_UPLOADED, folder_lock
 from pipeline.tracking.store import Destination, resolve_uri, sqlite_path
-from pipeline.tracking.tracker import Tracker, TrackingError
+from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Tracker, TrackingError
 
 # Parents first, so that their children find them.
 KINDS: tuple[type[RunRecord], ...] = (SweepRecord, RunRecord)
@@ -51,6 +52,15 @@ def sync(root: Path, uri: str | None = None, experiment: str | None = None, time
                 if destination and "no answer in" in problem:
                     down[destination] = problem
                 yield Synced(folder, problem=problem)
+
+
+def close_expired(server: Destination) -> list[str]:
+    """Close the runs whose hosts have died with their folders, and return MLflow's ids."""
+    secrets, call = Secrets.found_in({"uri": server.uri}), "pipeline.tracking.leases:close_expired_runs"
+    try:
+        return quietly(call, server.uri, server.experiment, server.timeout_s, timeout_s=LOCAL_PATIENCE_S)
+    except (PipelineError, TimeoutError) as error:
+        raise TrackingError(secrets.mask_text(str(error) or f"{server.uri} does not answer.")) from None
 
 
 def upload_late(record: RunRecord, destination: Destination, tracker: Tracker) -> None:

@@ -30,6 +30,13 @@ class Working:
 
 
 @dataclass(frozen=True)
+class Hush:
+    """Something is about to be timed for this long, so the helper must send no sign of life."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Reply:
     run_id: str = ""
     problem: str | None = None
@@ -44,12 +51,15 @@ def _serve() -> None:
     # MLflow runs without these, as its skinny edition does. A server's plug-ins may not.
     hidden = [name for name in ("numpy", "pandas") if sqlite_path(destination.uri) and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    from pipeline.tracking.upload import upload_and_reply
+    from pipeline.tracking.upload import hush_and_reply, upload_and_reply
 
     for name in hidden:
         del sys.modules[name]
     while True:
-        upload_and_reply(record, destination)
+        if isinstance(record, Hush):
+            hush_and_reply(record.seconds, destination)
+        else:
+            upload_and_reply(record, destination)
         record, destination = hear_parent()
 
 
@@ -93,6 +103,13 @@ class Tracker:
                     self.stop()
         return reply
 
+    def hush(self, seconds: float, destination: Destination | None) -> None:
+        """Return once the helper is idle, and will stay so for that long."""
+        self.settle()
+        if seconds and self._helper and destination and destination.is_shared:
+            self._send(Hush(seconds), destination)
+            self.settle()
+
     def upload(self, record: RunRecord, destination: Destination) -> str:
         """Fill and close the MLflow run, and return its id."""
         self.settle()
@@ -115,7 +132,7 @@ class Tracker:
         self.stop()
         self._capture.file.close()
 
-    def _send(self, record: RunRecord, destination: Destination) -> None:
+    def _send(self, record: RunRecord | Hush, destination: Destination) -> None:
         self.start().send((record, destination))
         self._awaited = True
 

@@ -12,14 +12,31 @@ from mlflow.exceptions import MlflowException
 from pipeline.errors import RequestError, brief
 from pipeline.files import is_uri
 from pipeline.runs.child import as_pipeline_error, tell_parent
-from pipeline.runs.record import ANSWERS_NAME, PREDICTIONS_NAME, RunRecord, Section, SweepRecord
-from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT, params_of, run_name, series_of, tags_of
+from pipeline.runs.record import ANSWERS_NAME, LOADGEN_FOLDER, PREDICTIONS_NAME, RunRecord, Section, SweepRecord
+from pipeline.tracking.flatten import (
+    ID_TAG,
+    LEASE_TAG,
+    PARENT_TAG,
+    RECORD_ARTIFACT,
+    params_of,
+    run_name,
+    series_of,
+    tags_of,
+)
+from pipeline.tracking.leases import Leases, lease_until
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
 STATUSES = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 LARGEST_ARTIFACT_BYTES = 64 << 20
 SLOWEST_UPLOAD_BYTES_PER_S = 1e6
+LEASES = Leases()
+
+
+def hush_and_reply(seconds: float, destination: Destination) -> None:
+    tell_parent(Working(destination.timeout_s))
+    LEASES.renew(seconds)
+    tell_parent(Reply())
 
 
 def upload_and_reply(record: RunRecord, destination: Destination) -> None:
@@ -59,10 +76,16 @@ class Upload:
 
     def copy(self, record: RunRecord) -> str:
         """A running record opens its MLflow run; an ended one fills and closes it."""
+        if record.ended:
+            LEASES.release(record.id)
         run_id = self._find_or_create(record)
         if record.ended is None:
             if isinstance(record, SweepRecord):
                 self.client().update_run(run_id, "RUNNING")
+            if self._destination.is_shared:
+                LEASES.hold(record.id, run_id, self.client(), self._destination.lease_s)
+                # A sweep that is resumed has an old one.
+                self.client().set_tag(run_id, LEASE_TAG, lease_until(self._destination.lease_s), synchronous=True)
             return run_id
         if isinstance(record, SweepRecord):
             self._adopt(record, run_id)
@@ -87,20 +110,26 @@ class Upload:
         for file in sorted(record.folder.iterdir()):
             if _is_shared(file, record) and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
                 self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file))
+        for logs in sorted(record.folder.glob(f"{LOADGEN_FOLDER}/*")):
+            self.client().log_artifacts(run_id, str(logs), f"{LOADGEN_FOLDER}/{logs.name}")
 
     def _find_or_create(self, record: RunRecord) -> str:
         experiment = self._experiment_id()
         if found := self._find(experiment, record.id):
-            return found
+            # A request that is sent again after a lost answer makes the run twice.
+            for twin in found[1:]:
+                self.client().delete_run(twin)
+            return found[0]
         tags = {ID_TAG: record.id} | ({"sweep_id": record.sweep_id} if record.sweep_id else {})
-        if record.sweep_id and (parent := self._find(experiment, record.sweep_id)):
-            tags[PARENT_TAG] = parent
+        if record.sweep_id and (parents := self._find(experiment, record.sweep_id)):
+            tags[PARENT_TAG] = parents[0]
+        if self._destination.is_shared:
+            tags[LEASE_TAG] = lease_until(self._destination.lease_s)
         started = _milliseconds(record.started)
         return str(self.client().create_run(experiment, started, tags, run_name(record)).info.run_id)
 
-    def _find(self, experiment: str, our_id: str) -> str | None:
-        found = self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'")
-        return str(found[0].info.run_id) if found else None
+    def _find(self, experiment: str, our_id: str) -> list[str]:
+        return sorted(run.info.run_id for run in self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'"))
 
     def _adopt(self, sweep: SweepRecord, run_id: str) -> None:
         """Children that reached the store before their parent did."""
@@ -109,7 +138,7 @@ class Upload:
             token = page.token if page is not None else None
             page = self.client().search_runs([experiment], f"tags.sweep_id = '{sweep.id}'", page_token=token)
             for run in page:
-                if PARENT_TAG not in run.data.tags:
+                if run.data.tags.get(PARENT_TAG) != run_id:
                     self.client().set_tag(run.info.run_id, PARENT_TAG, run_id)
 
     def _experiment_id(self) -> str:

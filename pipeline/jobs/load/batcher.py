@@ -1,0 +1,63 @@
+"""The system under test: one queue, from which each free stream takes all that waits, up to a batch."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from pipeline.build.graph import Graph
+from pipeline.jobs.load.requests import Requests
+
+
+class Batcher:
+    """No request is held back to fill a batch, so batches grow only as far as the load makes them."""
+
+    def __init__(
+        self, graphs: Sequence[Graph], requests: Requests, most: int, complete: Callable[[list[Any]], None]
+    ) -> None:
+        self._requests, self._most, self._complete = requests, most, complete
+        self._waiting: deque[Any] = deque()
+        self._changed = threading.Condition()
+        self._is_open = True
+        self._error: Exception | None = None
+        self._threads = [threading.Thread(target=self._serve, args=(graph,), daemon=True) for graph in graphs]
+        #: Each call's rows and nanoseconds.
+        self.calls: list[tuple[int, int]] = []
+
+    def issue(self, samples: Sequence[Any]) -> None:
+        with self._changed:
+            self._waiting.extend(samples)
+            self._changed.notify(len(samples))
+
+    def __enter__(self) -> Self:
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._is_open = False
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+        if self._error:
+            raise self._error
+
+    def _serve(self, graph: Graph) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or not self._is_open)
+                if not self._waiting:
+                    return
+                batch = [self._waiting.popleft() for _ in range(min(self._most, len(self._waiting)))]
+            start = time.perf_counter_ns()
+            try:
+                if not self._error:
+                    self._requests.run(graph, [sample.index for sample in batch])
+            except Exception as error:
+                # LoadGen would wait for ever for a sample with no answer.
+                self._error = error
+            took = time.perf_counter_ns() - start
+            self._complete(batch)
+            self.calls.append((len(batch), took))

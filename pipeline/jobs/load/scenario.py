@@ -1,0 +1,168 @@
+"""A benchmark under one of LoadGen's scenarios: its tests, each in a fresh process, and their verdict."""
+
+import logging
+import statistics
+from dataclasses import replace
+
+from pipeline.analysis.text import figure
+from pipeline.build.inputs import batch_size_of, fixed_batch_of, synthetic_inputs
+from pipeline.config.schema import BenchmarkConfig
+from pipeline.errors import RequestError, RunError, require_package
+from pipeline.files import replacing
+from pipeline.jobs.load.requests import Requests, TensorRequests, TextRequests
+from pipeline.jobs.load.search import highest_rate
+from pipeline.jobs.load.trial import FEWEST_QUERIES, LoadPlan, Trial, measure_load
+from pipeline.jobs.prompts import timed_requests
+from pipeline.jobs.statistics import speed_of
+from pipeline.jobs.timing import Repeat, TimingPlan
+from pipeline.runs.context import RunContext
+from pipeline.runs.process import in_fresh_process
+from pipeline.runs.record import LOADGEN_FOLDER, PLOT_NAME, Section
+from pipeline.tasks.generate import Generate
+from pipeline.tasks.samples import TaskSamples
+
+log = logging.getLogger(__name__)
+
+#: LoadGen's own default.
+MULTI_STREAM_ROWS = 8
+#: A search repeats a test that could not tell with this many times the queries.
+LONGER = 4
+
+
+def check_scenario(job: BenchmarkConfig, context: RunContext) -> None:
+    given = [key for key in ("target_qps", "latency_bound_ms") if getattr(job, key) is not None]
+    if job.scenario != "server" and given:
+        raise RequestError(f"job.{given[0]} is for job.scenario=server. Add that, or remove it.")
+    if job.scenario == "loop":
+        return
+    require_package("mlperf_loadgen", "loadgen", f"job.scenario={job.scenario}")
+    if job.scenario == "server" and not given:
+        raise RequestError(
+            "job.scenario=server needs a load. Set job.target_qps, or job.latency_bound_ms alone to search for the "
+            "highest rate that keeps p99 under it."
+        )
+    if job.scenario == "single_stream" and any(
+        context.number(key) not in (None, 1) for key in ("batch_size", "streams")
+    ):
+        raise RequestError("single_stream sends one row at a time. Remove batch_size and streams, or use multi_stream.")
+    if context.paced and is_search(job):
+        raise RequestError("A search cannot take turns with another run. Set job.target_qps.")
+
+
+def is_search(job: BenchmarkConfig) -> bool:
+    return job.scenario == "server" and job.target_qps is None
+
+
+class Scenario:
+    def __init__(self, job: BenchmarkConfig, context: RunContext, timing: TimingPlan) -> None:
+        self._job, self._context, self._trials = job, context, list[Trial]()
+        inputs, asked = context.build.inputs, context.number("batch_size")
+        if job.scenario == "multi_stream" and not fixed_batch_of(inputs):
+            asked = asked or MULTI_STREAM_ROWS
+        self.batch_size = batch_size_of(inputs, context.hints, asked)
+        folder, seed = context.folder / LOADGEN_FOLDER, context.config.seed
+        self._plan = LoadPlan(job.scenario, timing, self.batch_size, seed, folder, job.target_qps, job.latency_bound_ms)
+        self._requests = _requests(context, self.batch_size)
+        self.rows_per_sample = self._plan.rows_per_sample
+        context.record.scenario.update(name=job.scenario, tests=[])
+
+    def repeat(self) -> Repeat:
+        self._trials.append(self._test(self._plan))
+        return self._trials[-1].repeat
+
+    def search(self) -> list[Repeat]:
+        """The repeats at the rate that it finds."""
+        plan, bound, tests = self._plan, self._plan.bound_ms or 0, self._context.record.scenario.tests
+        flat_out = self._test(replace(plan, scenario="offline", bound_ms=None)).repeat
+        capacity = speed_of([flat_out], self.batch_size)["throughput_per_s"]
+        alone = flat_out if self.batch_size == 1 else self._test(replace(plan, scenario="single_stream")).repeat
+        if (typical_ms := statistics.median(alone.latencies_ns) / 1e6) >= bound:
+            raise RunError(
+                f"No rate keeps p99 under {bound:g} ms: one row alone takes {figure(typical_ms)} ms. "
+                "Raise job.latency_bound_ms, or use a faster config."
+            )
+
+        def holds(rate: float) -> bool:
+            trial = self._test(replace(plan, rate=rate))
+            if not trial.valid and trial.keeps_up and tests[-1].latency_p99_ms <= bound:
+                # A short test can prove a p99 only if no query at all is over the bound.
+                longer = replace(plan.timing, min_calls=LONGER * len(trial.repeat.latencies_ns))
+                trial = self._test(replace(plan, rate=rate, timing=longer))
+            self._trials.append(trial)
+            return trial.valid and trial.keeps_up
+
+        if (rate := highest_rate(capacity, holds, self._job.repeats)) is None:
+            raise RunError(
+                f"No rate down to {figure(tests[-1].offered_per_s)} a second was shown to keep p99 under {bound:g} ms. "
+                f"The last test's p99 was {figure(tests[-1].latency_p99_ms)} ms. Raise job.latency_bound_ms, or "
+                "job.duration_s if that was close."
+            )
+        self._plan = replace(plan, rate=rate)
+        self._context.record.metrics.update(max_load_per_s=rate, capacity_per_s=capacity)
+        return [trial.repeat for trial in self._trials[-self._job.repeats :]]
+
+    def conclude(self, count: int) -> None:
+        """The last `count` tests are the result."""
+        trials, record, plan = self._trials[-count:], self._context.record, self._plan
+        valid = sum(trial.valid for trial in trials)
+        record.scenario.update(verdict="VALID" if valid == count else "INVALID", valid_tests=valid)
+        record.metrics.update(mean_batch_size=statistics.fmean(trial.mean_batch for trial in trials))
+        record.metrics.update({"offered_per_s": plan.rate} if plan.rate else {})
+        if not all(trial.keeps_up for trial in trials):
+            log.warning(
+                "The queue kept growing: %s queries a second is more than this config holds, so its latencies would "
+                "go on rising with the test's length. Lower job.target_qps.",
+                figure(plan.rate),
+            )
+        if valid < count:
+            reasons = ", ".join(dict.fromkeys(reason for trial in trials for reason in trial.reasons)).lower()
+            log.warning("LoadGen calls %d of %d tests invalid: %s. %s", count - valid, count, reasons, self._remedy())
+        if is_search(self._job):
+            self._plot()
+
+    def _remedy(self) -> str:
+        if self._job.max_calls < (fewest := FEWEST_QUERIES[self._job.scenario]):
+            return f"It needs {fewest} queries, so raise job.max_calls."
+        if self._job.scenario == "server":
+            return "Lower job.target_qps; if p99 is under the bound, a longer job.duration_s can prove it."
+        return "Raise job.warmup or job.duration_s."
+
+    def _test(self, plan: LoadPlan) -> Trial:
+        build, number = self._context.build, len(self._context.record.scenario.tests)
+        plan = replace(plan, seed=plan.seed + number, folder=plan.folder / f"{number:02}")
+        threads = build.target.threads // plan.timing.streams or 1
+        modules = (measure_load.__module__, *build.engine.imports(build.model))
+        trial = in_fresh_process(measure_load, build, self._requests, plan, threads=threads, preload=modules)
+        test = Section(scenario=plan.scenario, valid=trial.valid, **speed_of([trial.repeat], plan.rows_per_sample))
+        test.update(latency_max_ms=max(trial.repeat.latencies_ns) / 1e6, mean_batch_size=trial.mean_batch)
+        test.update({"offered_per_s": plan.rate, "keeps_up": trial.keeps_up} if plan.rate else {})
+        self._context.record.scenario.tests.append(test)
+        load = f"{figure(plan.rate)} a second" if plan.rate else plan.scenario
+        verdict = ("valid" if trial.valid else "invalid") + ("" if trial.keeps_up else ", falling behind")
+        log.info(
+            "%s: p99 %s ms, %s rows/s, %s", load, figure(test.latency_p99_ms), figure(test.throughput_per_s), verdict
+        )
+        return trial
+
+    def _plot(self) -> None:
+        from pipeline.analysis.page import as_html
+        from pipeline.analysis.ranking import rank
+
+        record = self._context.record
+        with replacing(record.folder / PLOT_NAME) as draft:
+            draft.write_text(as_html(rank([replace(record, status="finished")]), load_only=True), encoding="utf-8")
+
+
+def _requests(context: RunContext, batch_size: int) -> Requests:
+    record, inputs = context.record, context.build.inputs
+    if isinstance(context.task, Generate):
+        prompts, options = timed_requests(context, context.task, batch_size)
+        return TextRequests([prompt for batch in prompts for prompt in batch], options)
+    fixed = fixed_batch_of(inputs)
+    if context.data and isinstance(samples := context.samples, TaskSamples):
+        requests = TensorRequests.of(samples.timed(fixed or 1), fixed or 1, fixed)
+        record.data.update(timed_rows=len(requests.rows))
+        return requests
+    batch = synthetic_inputs(inputs, context.hints, batch_size, context.config.seed)
+    record.data.update(source="synthetic", shapes={name: list(array.shape) for name, array in batch.items()})
+    return TensorRequests.of([batch], batch_size, fixed)

@@ -1,0 +1,140 @@
+"""One load test. It runs in a process of its own, which does nothing else."""
+
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.build.build import Build
+from pipeline.build.graph import Graph
+from pipeline.jobs.load.batcher import Batcher
+from pipeline.jobs.load.requests import Requests, TextRequests
+from pipeline.jobs.meter import DeviceMeter
+from pipeline.jobs.timing import Repeat, TimingPlan, repeat_of, time_calls
+from pipeline.jobs.usage import OtherWork
+from pipeline.runs.child import end_start_up
+from pipeline.runs.messages import wait_for_quiet
+
+#: The fewest queries with which LoadGen's early-stopping rule can call a test valid.
+FEWEST_QUERIES = {"single_stream": 64, "multi_stream": 662, "server": 460, "offline": 1}
+ESTIMATE_S = 0.1
+# LoadGen makes its queries beforehand, and a test that runs out of them is invalid.
+MARGIN = 1.25
+#: A server's test ends early once its queue holds this many seconds of work, or twice the bound.
+LONGEST_BACKLOG_S = 3
+NO_BOUND_MS = 3_600_000
+#: A server that answers at less than this share of the rate of arrival is falling behind.
+KEEPS_UP = 0.95
+WARMED_SIZES = 64
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    scenario: str
+    timing: TimingPlan
+    batch_size: int
+    seed: int
+    #: For LoadGen's logs.
+    folder: Path
+    rate: float | None = None
+    bound_ms: float | None = None
+
+    @property
+    def rows_per_call(self) -> int:
+        """At most. The streams share a multi-stream query."""
+        sharers = self.timing.streams if self.scenario == "multi_stream" else 1
+        return 1 if self.scenario == "single_stream" else math.ceil(self.batch_size / sharers)
+
+    @property
+    def rows_per_sample(self) -> int:
+        """The rows behind each latency that is reported."""
+        return self.batch_size if self.scenario in ("multi_stream", "offline") else 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    repeat: Repeat
+    valid: bool
+    reasons: list[str]
+    keeps_up: bool
+    mean_batch: float
+
+
+def measure_load(build: Build, requests: Requests, plan: LoadPlan) -> Trial:
+    from pipeline.jobs.load import loadgen
+
+    clock, meter, other_work = time.perf_counter_ns, DeviceMeter(build.target.device), OtherWork()
+    with ExitStack() as stack:
+        start = clock()
+        graphs = [stack.enter_context(graph) for graph in build.open_streams(plan.timing.streams)]
+        opened = clock()
+        answers = requests.answers(graphs[0])
+        first_call_ns = clock() - opened
+        settings, expected_s = _settings(plan, _warm_up(build, graphs, requests, plan))
+        end_start_up()
+        wait_for_quiet(2 * expected_s)
+        with Batcher(graphs, requests, plan.rows_per_call, loadgen.complete) as batcher, meter, other_work:
+            loadgen.run_test(plan.scenario, settings, len(requests.rows), batcher.issue, plan.folder)
+        logged = loadgen.read_logs(plan.folder)
+        sizes, call_ns = zip(*batcher.calls, strict=True)
+        # Offline, all rows arrive at once, so a row's wait says only where it stood in the queue.
+        latencies = list(call_ns) if plan.scenario == "offline" else logged.latencies_ns
+        timed = latencies, logged.wall_ns, other_work.cores()
+        repeat = repeat_of(graphs, timed, meter, opened - start, first_call_ns, answers)
+    behind_ns = logged.wall_ns - logged.arrivals_ns - 2 * max(call_ns)
+    keeps_up = plan.scenario != "server" or behind_ns <= (1 - KEEPS_UP) * logged.wall_ns
+    return Trial(repeat, logged.valid, logged.reasons, keeps_up, sum(sizes) / len(sizes))
+
+
+def _warm_up(build: Build, graphs: Sequence[Graph], requests: Requests, plan: LoadPlan) -> float:
+    """Returns the seconds that a full batch takes, at best, with all streams at work."""
+    count, most, is_text = len(requests.rows), plan.rows_per_call, isinstance(requests, TextRequests)
+
+    def warm(graph: Graph) -> float:
+        if build.prepares_each_shape and not is_text:
+            for number in range(count):
+                requests.run(graph, [number])
+            for size in range(2, min(most, WARMED_SIZES) + 1):
+                requests.run(graph, [number % count for number in range(size)])
+        batches = ([(start + row) % count for row in range(most)] for start in range(0, count, most))
+        calls = [partial(requests.run, graph, numbers) for numbers in batches]
+        least = 1 if is_text else max(1, plan.timing.warmup)
+        latencies = sorted(time_calls(calls, TimingPlan(ESTIMATE_S, 0, least, plan.timing.max_calls)))
+        return latencies[len(latencies) // 4] / 1e9
+
+    with ThreadPoolExecutor(len(graphs)) as pool:
+        return min(pool.map(warm, graphs))
+
+
+def _settings(plan: LoadPlan, call_s: float) -> tuple[dict[str, Any], float]:
+    """LoadGen's, and how long the test should take."""
+    timing = plan.timing
+    capacity = plan.rows_per_call * timing.streams / call_s
+    per_s = {"server": plan.rate or 0, "offline": timing.streams / call_s}.get(plan.scenario, 1 / call_s)
+    queries = min(max(FEWEST_QUERIES[plan.scenario], timing.min_calls), timing.max_calls)
+    duration_s = min(timing.duration_s, timing.max_calls / per_s / MARGIN)
+    settings: dict[str, Any] = {"min_duration_ms": round(duration_s * 1000), "min_query_count": queries}
+    settings |= dict.fromkeys(("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed"), plan.seed)
+    # Each seed needs a value of its own, or a row's number would decide the gap before it.
+    settings["schedule_rng_seed"] += 1 << 32
+    match plan.scenario:
+        case "single_stream":
+            settings["single_stream_expected_latency_ns"] = call_s * 1e9 / MARGIN
+        case "multi_stream":
+            settings["multi_stream_expected_latency_ns"] = call_s * 1e9 / MARGIN
+            settings["multi_stream_samples_per_query"] = plan.batch_size
+        case "offline":
+            # Whole batches, and LoadGen takes the larger of this count and its own.
+            settings["min_query_count"] = max(queries, math.ceil(per_s * duration_s * MARGIN)) * plan.batch_size
+            settings["offline_expected_qps"] = capacity
+        case "server":
+            backlog = capacity * max(LONGEST_BACKLOG_S, 2 * (plan.bound_ms or 0) / 1000)
+            settings["server_target_qps"] = plan.rate
+            settings["server_target_latency_ns"] = round((plan.bound_ms or NO_BOUND_MS) * 1e6)
+            settings["server_max_async_queries"] = math.ceil(backlog) + 8 * plan.rows_per_call * timing.streams
+    return settings, max(duration_s, queries / per_s) + LONGEST_BACKLOG_S

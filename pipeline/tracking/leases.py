@@ -1,0 +1,92 @@
+"""An open run on a shared store says until when it vouches for being alive. Past that, its host is taken for dead."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import RunTag
+
+from pipeline.errors import RequestError, brief
+from pipeline.tracking.flatten import LEASE_TAG, PARENT_TAG
+from pipeline.tracking.store import connect, fail_fast, limit_requests, pages
+
+RENEWALS_PER_LEASE = 4
+
+
+def lease_until(seconds: float) -> str:
+    return f"{time.time() + seconds:.0f}"
+
+
+class Leases:
+    """Renews them from a thread, which sleeps while a benchmark is timed."""
+
+    def __init__(self) -> None:
+        #: By our id: MLflow's, the client, and the length of the lease.
+        self._held: dict[str, tuple[str, MlflowClient, float]] = {}
+        self._changed = threading.Condition()
+        self._due: float | None = None
+        self._thread: threading.Thread | None = None
+
+    def hold(self, our_id: str, run_id: str, client: MlflowClient, lease_s: float) -> None:
+        self._held[our_id] = run_id, client, lease_s
+        self._schedule(0)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._renew_when_due, daemon=True)
+            self._thread.start()
+
+    def release(self, our_id: str) -> None:
+        self._held.pop(our_id, None)
+        self._schedule(0)
+
+    def renew(self, silent_s: float = 0) -> None:
+        """Now, for long enough that nothing need be sent for `silent_s`."""
+        self._schedule(silent_s)
+        for run_id, client, lease_s in list(self._held.values()):
+            # A server that is down learns the truth from `sync`.
+            with suppress(Exception):
+                client.set_tag(run_id, LEASE_TAG, lease_until(silent_s + lease_s), synchronous=True)
+
+    def _schedule(self, silent_s: float) -> None:
+        with self._changed:
+            shortest = min((lease_s for *_, lease_s in list(self._held.values())), default=None)
+            self._due = shortest and time.monotonic() + silent_s + shortest / RENEWALS_PER_LEASE
+            self._changed.notify()
+
+    def _renew_when_due(self) -> None:
+        while True:
+            with self._changed:
+                while self._due is None or self._due > time.monotonic():
+                    self._changed.wait(self._due and self._due - time.monotonic())
+            self.renew()
+
+
+def close_expired_runs(uri: str, experiment: str, timeout_s: float) -> list[str]:
+    """If the host was only cut off, its own upload puts the run right later. This runs in a process of its own."""
+    fail_fast()
+    limit_requests(timeout_s)
+    try:
+        client = connect(uri)
+        return list(_close(client, found.experiment_id)) if (found := client.get_experiment_by_name(experiment)) else []
+    except Exception as error:
+        problem = "the server cannot be reached" if "Max retries exceeded" in str(error) else brief(error)
+        raise RequestError(f"Cannot look for dead hosts' runs at {uri}: {problem}. Check tracking.uri.") from error
+
+
+def _close(client: MlflowClient, experiment: str) -> Iterator[str]:
+    running = list(pages(client, [experiment], "attributes.status = 'RUNNING'"))
+    waited_for = {run.data.tags.get(PARENT_TAG) for run in running if not _has_expired(run)}
+    told = {"status": "killed", "error.message": "Its host went silent before it could close the run."}
+    for run in running:
+        if _has_expired(run) and run.info.run_id not in waited_for:
+            client.log_batch(run.info.run_id, tags=[RunTag(*tag) for tag in told.items()], synchronous=True)
+            client.set_terminated(run.info.run_id, "KILLED")
+            yield run.info.run_id
+
+
+def _has_expired(run: Any) -> bool:
+    """A run with no lease is not ours to judge."""
+    lease = run.data.tags.get(LEASE_TAG, "")
+    return bool(lease.isdigit() and int(lease) < time.time())

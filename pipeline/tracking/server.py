@@ -1,0 +1,145 @@
+"""An MLflow server on a PostgreSQL of its own, which is reached through a private socket and no port."""
+
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipeline.errors import RequestError, RunError, UnavailableError, require_package
+
+LOOPBACK = "127.0.0.1"
+START_WAIT_S, STOP_WAIT_S = 300, 20
+#: PostgreSQL refuses to run as root.
+STAND_IN = "nobody"
+
+
+def require_free_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port)).close()
+    except (OSError, OverflowError) as error:
+        raise RequestError(f"Port {port} is not free on {host}. Pick another with --port.") from error
+
+
+def mlflow_command(host: str, port: int, workers: int, artifacts: Path | None) -> list[str]:
+    command = [sys.executable, "-Pm", "mlflow", "server", "--host", host, "--port", str(port)]
+    return [*command, "--workers", str(workers), *(["--artifacts-destination", str(artifacts)] if artifacts else [])]
+
+
+def mlflow_environment(store: str) -> dict[str, str]:
+    """In the environment, a database password stays out of the process list. We use none of the job runner."""
+    return {**os.environ, "MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+
+
+@contextmanager
+def serving(folder: Path, host: str, port: int, workers: int) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields once the server answers."""
+    require_package("psycopg2", "server", "MLflow on PostgreSQL")
+    programs = _postgres_programs()
+    require_free_port(host, port)
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "server.log"
+    with ExitStack() as stack:
+        sockets = stack.enter_context(tempfile.TemporaryDirectory())
+        owner = _owned(Path(sockets))
+        data = _database(folder / "postgres", programs, log)
+        database = [programs / "postgres", "-D", data, "-k", sockets, "-c", "listen_addresses="]
+
+        def accepts() -> bool:
+            return not subprocess.run(
+                [programs / "pg_isready", "-qh", sockets, "-U", "mlflow", "-d", "postgres"]
+            ).returncode
+
+        # With SIGTERM, PostgreSQL would wait for its clients to leave.
+        stack.enter_context(_running("PostgreSQL", database, accepts, log, signal.SIGINT, cwd="/", **owner))
+        store = f"postgresql+psycopg2://mlflow@/postgres?host={sockets}"
+        command = mlflow_command(host, port, workers, folder / "artifacts")
+        settings: dict[str, Any] = {"env": mlflow_environment(store), "cwd": folder}
+        yield stack.enter_context(_running("MLflow", command, lambda: _answers(host, port), log, **settings))
+
+
+def _postgres_programs() -> Path:
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
+    for found in (Path(sys.prefix, "postgres/bin/initdb"), shutil.which("initdb"), *debian[-1:]):
+        if found and Path(found).exists():
+            return Path(found).resolve().parent
+    raise UnavailableError("PostgreSQL is not installed. Run `make install-postgres`, or install your system's.")
+
+
+def _owned(folder: Path) -> dict[str, Any]:
+    """Give the folder to whoever runs PostgreSQL, and return the options that start a process as them."""
+    if os.geteuid():
+        return {}
+    shutil.chown(folder, STAND_IN)
+    return {"user": STAND_IN, "group": pwd.getpwnam(STAND_IN).pw_gid, "extra_groups": []}
+
+
+def _database(data: Path, programs: Path, log: Path) -> Path:
+    if not data.exists():
+        shutil.rmtree(draft := data.with_suffix(".draft"), ignore_errors=True)
+        draft.mkdir()
+        # Only its owner can open the socket's folder, so there is no password to keep.
+        command = [
+            str(programs / "initdb"),
+            "-D",
+            str(draft),
+            "-U",
+            "mlflow",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-locale",
+        ]
+        with log.open("ab") as output:
+            if subprocess.run(command, stdout=output, stderr=output, cwd="/", **_owned(draft)).returncode:
+                reach = "" if os.geteuid() else f" It runs as {STAND_IN}, so choose a --folder that all can enter."
+                raise RunError(f"PostgreSQL cannot make its database: see {log}.{reach}")
+        draft.rename(data)
+    return data
+
+
+def _answers(host: str, port: int) -> bool:
+    connection = HTTPConnection(LOOPBACK if host == "0.0.0.0" else host, port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
+
+
+@contextmanager
+def _running(
+    name: str, command: Sequence[Any], is_up: Callable[[], bool], log: Path, stop: int = signal.SIGTERM, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
+    with log.open("ab") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+    try:
+        deadline = time.monotonic() + START_WAIT_S
+        while not is_up():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RunError(f"{name} did not start: see {log}. Is another server using this folder?")
+            time.sleep(0.2)
+        yield process
+    finally:
+        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        process.send_signal(stop)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_WAIT_S)
+        process.kill()
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
