@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,14 @@ def command():
         return done
 
     return run
+
+
+@pytest.fixture
+def open_folder():
+    """pytest's own are closed to the user that PostgreSQL runs as under root."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
 
 
 @pytest.fixture

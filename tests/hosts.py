@@ -14,7 +14,9 @@ from tests.makers import wait_until
 needs_namespaces = pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="namespaces need root")
 
 SPACES = ["--net", "--mount", "--uts", "--pid"]
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "AWS_EC2_METADATA_DISABLED": "true", "RAY_DISABLE_IMPORT_WARNING": "1"}
+# With a token of their own, the tests leave none in the user's home.
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": "for-tests-only", "AWS_EC2_METADATA_DISABLED": "true"}
+S3_PORT = 9000
 # The first process of a namespace must collect its orphans.
 INIT = "import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); open(0).read()"
 
@@ -50,6 +52,8 @@ class Host:
             host.address = f"10.77.0.{number}"
             host.run("ip", "address", "add", f"{host.address}/24", "dev", "eth0", cwd="/")
             host.run("ip", "link", "set", "eth0", "up", cwd="/")
+            # Both ends of the cable vanish with either host, and the other must keep its address.
+            host.run("ip", "address", "add", host.address, "dev", "lo", cwd="/")
 
     def start(self, *command, cwd=None, env=None, **options):
         enter = ["nsenter", "--target", self.init.pid, *SPACES, "env", "--chdir", cwd or Path.cwd()]
@@ -76,8 +80,20 @@ class Host:
         role = [f"--address={head.address}:6379"] if head else ["--head", "--include-dashboard=false"]
         size = [f"--num-cpus={cores}", f"--object-store-memory={300 << 20}"]
         # With Ray's defaults, a lost node is noticed only after half a minute.
-        self.env |= {"RAY_health_check_period_ms": "500", "RAY_health_check_failure_threshold": "4"}
+        checks = {"period_ms": "500", "timeout_ms": "3000", "failure_threshold": "3"}
+        self.env |= {f"RAY_health_check_{name}": value for name, value in checks.items()}
         self.run("ray", "start", *role, *size, f"--node-ip-address={self.address}", "--disable-usage-stats", cwd="/")
+
+    def start_s3(self, bucket):
+        keys = {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": "not-a-real-key", "AWS_REGION": "us-east-1"}
+        self.env |= keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_PORT}"}
+        self.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", S3_PORT, stderr=subprocess.DEVNULL)
+        self.wait_for_port(S3_PORT)
+        self.python("import sys, boto3; boto3.client('s3').create_bucket(Bucket=sys.argv[1])", bucket)
+
+    def copy(self, source, to):
+        """Either may be a URI."""
+        self.python("import sys; from pyarrow import fs; fs.copy_files(*sys.argv[1:])", source, to)
 
     def listening(self):
         """Each socket's address and port."""
@@ -100,7 +116,6 @@ class Host:
         return found
 
     def close(self):
-        """Like a power cut."""
         self._keeper.kill()
         for process in (self._keeper, *self._started):
             process.wait()

@@ -65,7 +65,8 @@ def pool_for(wanted: Wanted, nodes: Nodes, device: DeviceType, cores_per_stream:
         cores_per_stream = max(1, min(MOST_CORES_PER_GPU, *(cores // cards for cores, cards in sizes)))
     each = min(cores_per_stream, max(cores for cores, _ in sizes))
     if wanted.threads:
-        workers = wanted.streams or max(1, min(wanted.threads // each, room(each)))
+        most = max(1, min(wanted.threads // each, room(each)))
+        workers = wanted.streams or next(count for count in range(most, 0, -1) if wanted.threads % count == 0)
         if wanted.threads % workers:
             raise RequestError(f"{wanted.threads} threads do not divide among {workers} workers. Set streams to fit.")
         each = wanted.threads // workers

@@ -38,6 +38,7 @@ def check_writable(uri: str) -> None:
         probe = f"{path}.{uuid.uuid4().hex[:8]}.probe"
         store.open_output_stream(probe).close()
         try:
+            # Arrow then leaves a marker for the prefix, as it does for any folder.
             store.delete_file(probe)
         except OSError:
             log.warning("Cannot delete the empty object %s, which showed that the bucket can be written.", probe)

@@ -94,14 +94,20 @@ class Launch:
 
     def run(self) -> RunRecord:
         make_folder(self.compose().hydra.run.dir)
-        records: list[RunRecord] = []
+        outcomes: list[RunRecord | PipelineError] = []
 
         def job(composed: DictConfig) -> None:
             request = RunRequest(checked(composed), Path(HydraConfig.get().runtime.output_dir), job_overrides())
-            records.append(Supervisor(request, self.helpers).run())
+            try:
+                outcomes.append(Supervisor(request, self.helpers).run())
+            except PipelineError as error:
+                # Hydra would print a line of its own before ours.
+                outcomes.append(error)
 
         self.hydra.run(self.config_name, job, list(self.overrides), with_log_configuration=False)
-        return records[0]
+        if isinstance(outcomes[0], PipelineError):
+            raise outcomes[0]
+        return outcomes[0]
 
 
 def job_overrides() -> list[str]:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from pathlib import Path
 from typing import Any
 
 from hydra.types import RunMode
@@ -13,6 +12,7 @@ from pipeline.config.rules import check_fields
 from pipeline.config.schema import SweepConfig
 from pipeline.config.sweep_loader import CASE, shared_value
 from pipeline.errors import RequestError
+from pipeline.files import user_path
 from pipeline.runs.launch import Launch
 from pipeline.runs.record import RunRecord, find_records
 from pipeline.sweeps.launchers import launcher_for
@@ -52,7 +52,7 @@ def multirun(launch: Launch) -> Sweep:
 
 
 def _new_or_resumed(launch: Launch, master: DictConfig) -> Sweep:
-    root, resume = Path(master.hydra.sweep.dir), master.sweep.resume
+    root, resume = user_path(master.hydra.sweep.dir), master.sweep.resume
     check_fields(SweepConfig, {"resume": resume}, "sweep.")
     shared = ("enabled", "uri", "experiment", "timeout_s", "lease_s")
     tracking = {key: value for key in shared if (value := shared_value(master, f"tracking.{key}")) is not None}

@@ -62,7 +62,8 @@ class JobRunner:
 
     @property
     def total(self) -> int:
-        return self.trials or len(self.shown) - self._launched
+        # How often a launcher composes a job is its own affair.
+        return self.trials or (len(set(self.shown)) if self.origin else len(self.shown) - self._launched)
 
     def __call__(self, composed: DictConfig) -> float:
         self._launched += 1

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -59,6 +60,22 @@ class Slow(ReferenceEngine):
         return session
 
 
+class Picky(ReferenceEngine):
+    """Fails on a negative number, but not before LoadGen has started."""
+
+    def open(self, model, target):
+        session = ReferenceSession(model, None)
+        evaluate = session.run
+
+        def run(feeds):
+            if "_serve" in threading.current_thread().name and (feeds["x"] < 0).any():
+                raise ValueError("a negative number")
+            return evaluate(feeds)
+
+        session.run = run
+        return session
+
+
 class Exclusive(ReferenceEngine):
     """Like a TPU's runtime: the first process to open it keeps it until it exits."""
 
@@ -99,6 +116,19 @@ def hold_the_gpu(context):
     start = time.time()
     time.sleep(2)
     context.record.data["held"] = [os.environ["CUDA_VISIBLE_DEVICES"], start, time.time()]
+
+
+def hold_the_cores(context):
+    start = time.time()
+    time.sleep(1)
+    context.record.data["held"] = [sorted(os.sched_getaffinity(0)), start, time.time()]
+
+
+def wait_at(context, seed):
+    """For as long as there is a file named `wait`."""
+    while context.config.seed == seed and Path("wait").exists():
+        Path("waiting").touch()
+        time.sleep(0.05)
 
 
 def leak(context):

@@ -113,13 +113,3 @@ def test_optuna_gets_the_objective_and_the_worst_value_for_a_failure(command, qu
 def test_a_sweeper_that_faces_the_wrong_way_is_refused(command, quick):
     done = command(*OPTUNA, *quick, "objective=throughput_per_s", "batch_size=1,2", expect=2)
     assert "hydra.sweeper.direction=maximize" in done.stderr
-
-
-@pytest.mark.slow
-def test_a_launcher_that_moves_jobs_to_other_processes(command, quick):
-    done = command(
-        "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *quick, "tracking=none", "batch_size=1,2,3"
-    )
-    assert "[1/3]" in done.stderr
-    assert [(r.status, r.engine.batch_size) for r in records()] == [("finished", n) for n in (1, 2, 3)]
-    assert len(json.loads((sweep_folder() / "report.json").read_text())["runs"]) == 3

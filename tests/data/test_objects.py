@@ -1,0 +1,100 @@
+"""Against a local S3 server."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline import RequestError
+from pipeline.config.pinning import with_paths
+from pipeline.config.schema import DataConfig
+from pipeline.data.dataset import Dataset
+from tests.makers import free_port, predict, wait_until, write
+
+
+@pytest.fixture(scope="module")
+def s3():
+    import boto3
+
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with pytest.MonkeyPatch.context() as patch, subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        settings = {"ACCESS_KEY_ID": "tests", "SECRET_ACCESS_KEY": "not-a-real-key", "REGION": "us-east-1"}
+        settings |= {"EC2_METADATA_DISABLED": "true", "ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        patch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+
+        def answers():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            wait_until(answers)
+            (client := boto3.client("s3")).create_bucket(Bucket="data")
+            yield client
+        finally:
+            server.kill()
+
+
+FILES = {
+    "a.csv": "text\none\n",
+    "b 100%.csv": "text\ntwo\n",
+    "deep/ç.csv": "text\nthree\n",
+    "_SUCCESS": "",
+    ".hidden/c.csv": "text\nfour\n",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["", "/", "/*.csv", "/**/*.csv", "/b 100%.csv", "/d*/?.csv"])
+def test_a_prefix_or_a_glob_reads_as_the_same_folder_does(s3, name):
+    for key, text in FILES.items():
+        write(f"in/{key}", text)
+        s3.put_object(Bucket="data", Key=f"in/{key}", Body=text.encode())
+    s3.put_object(Bucket="data", Key="input.csv", Body=b"text\nbeside\n")
+    here, there = (Dataset(DataConfig(path=f"{root}{name}")) for root in ("in", "s3://data/in"))
+    assert [rows.table for rows in there.windows()] == [rows.table for rows in here.windows()]
+    assert there.sha256 == here.sha256
+
+
+@pytest.mark.slow
+def test_a_job_between_objects(s3, net):
+    job = (net, "s3://data/job/rows.csv", "job.output=s3://data/out/rows.parquet")
+
+    def first_column(text):
+        s3.put_object(Bucket="data", Key="job/rows.csv", Body=text)
+        _, record = predict(*job, output="unused.csv")
+        assert (record.data.path, record.data.output) == ("s3://data/job/rows.csv", "s3://data/out/rows.parquet")
+        s3.download_file("data", "out/rows.parquet", "back.parquet")
+        return pq.read_table("back.parquet")["a"].to_pylist()
+
+    # The second has the same size, and perhaps the same time.
+    assert [first_column(b"a,b,c,d\n%d,2,3,4\n" % n) for n in (1, 5)] == [["1"], ["5"]]
+    left = {entry["Key"] for entry in s3.list_objects_v2(Bucket="data", Prefix="out")["Contents"]}
+    assert left - {"out/"} == {"out/rows.parquet"}
+    assert not list(Path("outputs").rglob("*.*/*"))
+    for overrides, message in [
+        (["job.overwrite=false"], "already exists"),
+        (["job.output=s3://data/job/rows.csv"], "is the input"),
+        (["data.path=s3://data/job", "job.output=s3://data/job/rows.csv"], "part of the input"),
+        (["job.output=s3://absent/out.csv"], "Cannot write to s3://absent"),
+        (["data.path=s3://data/job/none.csv"], "does not exist"),
+    ]:
+        with pytest.raises(RequestError, match=message):
+            predict(*job, *overrides, output="unused.csv")
+
+
+@pytest.mark.parametrize(
+    ("uri", "message"), [("https://127.0.0.1/rows.csv", "no object store"), ("s3://key:secret@data/a", "environment")]
+)
+def test_other_uris_are_refused(uri, message):
+    with pytest.raises(RequestError, match=message):
+        Dataset(DataConfig(path=uri))
+
+
+def test_a_uri_is_not_made_absolute():
+    assert with_paths({"data": {"path": "s3://data/a"}}, str.upper) == {"data": {"path": "s3://data/a"}}
