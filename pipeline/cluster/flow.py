@@ -1,6 +1,7 @@
 """The Ray Data pipeline: one reader on this node, and a pool of workers. Each block is one pickled message."""
 
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
@@ -36,6 +37,8 @@ def finished_parts(reader: Parcel, size: int, assignment: Parcel, pool: Pool) ->
         num_cpus=0,
         label_selector={"ray.io/node-id": home},
     )
+    # pyproject.toml holds Ray below the release that drops `max_task_retries`.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     results = parts.map_batches(
         Predictor,
         fn_constructor_args=(assignment, home),

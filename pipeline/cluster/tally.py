@@ -8,7 +8,6 @@ from typing import Any
 from pipeline.cluster.worker import Finished
 from pipeline.errors import PipelineError
 from pipeline.jobs.predict.attempt import Attempt
-from pipeline.jobs.predict.keeper import Keeper
 from pipeline.jobs.predict.plan import PredictPlan
 
 log = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ class Tally:
     """Keeps each part's results once, and counts who did them."""
 
     def __init__(self, plan: PredictPlan, attempt: Attempt) -> None:
-        self._attempt, self._keeper = attempt, Keeper(plan.journal, attempt.watch, attempt.on_results)
+        self._attempt, self._journal = attempt, plan.journal
         self._workers: dict[tuple[str, int], dict[str, Any]] = {}
         self._began = time.perf_counter()
         self._first_result_s: float | None = None
@@ -29,16 +28,13 @@ class Tally:
         """After an error the parts before it are awaited, so that the first bad row is the one reported."""
         seen: set[int] = set()
         errors: dict[int, PipelineError] = {}
-        try:
-            for part in parts:
-                if part.number not in seen:
-                    seen.add(part.number)
-                    self._keep(part)
-                    errors |= {part.number: part.error} if part.error else {}
-                if errors and seen.issuperset(range(min(errors))):
-                    break
-        finally:
-            self._keeper.commit()
+        for part in parts:
+            if part.number not in seen:
+                seen.add(part.number)
+                self._keep(part)
+                errors |= {part.number: part.error} if part.error else {}
+            if errors and seen.issuperset(range(min(errors))):
+                break
         if errors:
             raise errors[min(errors)]
 
@@ -62,7 +58,10 @@ class Tally:
     def _keep(self, part: Finished) -> None:
         self._first_result_s = self._first_result_s or time.perf_counter() - self._began
         for table in part.results:
-            self._keeper.keep(part.window, table)
+            self._attempt.on_results(table)
+        if part.results:
+            with self._attempt.watch("write"):
+                self._journal.commit(part.window, part.results)
         for warning in part.warnings:
             log.warning("%s", warning)
         self._attempt.watch.seconds.update(part.seconds)

@@ -1,5 +1,6 @@
 """A cluster's worker: it opens the graph once, and runs each part through the local executor."""
 
+import itertools
 import logging
 import logging.handlers
 import os
@@ -19,7 +20,7 @@ from pipeline.data.rows import Rows
 from pipeline.devices.cpu import cpu_name
 from pipeline.errors import PipelineError, UnavailableError
 from pipeline.jobs.predict.inference import Inference, Stopwatch
-from pipeline.jobs.predict.journal import ROW
+from pipeline.jobs.predict.journal import ERROR, ROW
 from pipeline.jobs.predict.local import LocalExecutor, calling_threads
 from pipeline.jobs.predict.session import warm_up
 from pipeline.jobs.usage import peak_rss_mb
@@ -126,6 +127,8 @@ class _Held:
         return self.part.done
 
     def commit(self, window: int, results: Sequence[pa.Table]) -> None:
-        table = pa.concat_tables(results, promote_options="default").combine_chunks()
-        positions = pyarrow.compute.add(table[ROW], window - self.part.window)
-        self.results.append(table.set_column(table.column_names.index(ROW), ROW, positions))
+        # Failed rows stay apart, as the local executor hands them on.
+        for _, alike in itertools.groupby(results, lambda table: ERROR in table.column_names):
+            table = pa.concat_tables(alike, promote_options="default").combine_chunks()
+            positions = pyarrow.compute.add(table[ROW], window - self.part.window)
+            self.results.append(table.set_column(table.column_names.index(ROW), ROW, positions))

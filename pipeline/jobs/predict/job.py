@@ -10,7 +10,7 @@ from pipeline.build.text_build import TextBuild
 from pipeline.cache.store import key_of
 from pipeline.cluster.request import Wanted, check_cluster
 from pipeline.config.schema import PredictConfig
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, RunError
 from pipeline.files import is_uri, user_path, write_json
 from pipeline.jobs.answers import keep_answers
 from pipeline.jobs.base import Job
@@ -72,7 +72,13 @@ class Predict(PredictConfig, Job):
                 self._call.abandon()
             self.get_ready(context)
         context.wait_for_quiet()
-        plan, predicted, record = self._plan, self._call.result(), context.record
+        try:
+            plan, predicted, record = self._plan, self._call.result(), context.record
+        except RunError as error:
+            # Ray ends the process that has lost its cluster.
+            if self.executor == "ray" and str(error).startswith("The worker exited"):
+                raise RunError(f"{error} Is the cluster's head still up? Finished rows are kept.") from error
+            raise
         record.metrics.update(predicted.metrics)
         record.engine.update(predicted.engine, copies_timed=True)
         record.data.update(output=plan.upload_to or str(plan.output), output_sha256=predicted.output_sha256)
