@@ -59,9 +59,8 @@ def rate(rounds):
             timed("data.path=rows.csv", "data.limit=8", f"job.executor={executor}")[0] for _ in found
         )
         rates = sorted(1 / per_row for _, per_row in found)
-        print(
-            f"{executor}: {start:.1f} s for 8 rows, then {statistics.median(rates):.0f} rows/s ({rates[0]:.0f}-{rates[-1]:.0f})"
-        )
+        steady = f"{statistics.median(rates):.0f} rows/s ({rates[0]:.0f}-{rates[-1]:.0f})"
+        print(f"{executor}: {start:.1f} s for 8 rows, then {steady}")
     ratio = paired_ratio(*([per_row for _, per_row in lines[executor]] for executor in ("local", "ray")))
     print(f"Ray's steady rate over the local executor's: {ratio}")
 
