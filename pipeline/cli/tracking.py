@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 import sys
 from typing import Any
 
@@ -29,6 +30,8 @@ def sync_main(arguments: list[str]) -> int:
         raise RequestError(f"There are no runs in {root}. Name their folder with output_dir=PATH.")
     experiment = tracking["experiment"] if tracking["experiment"] != TrackingConfig.experiment else None
     uploaded = failed = 0
+    if not root.is_dir():
+        print(f"warning: There is no folder {root}, so only the server is looked at.", file=sys.stderr)
     with interruptible():
         for result in sync(root, tracking["uri"], experiment, tracking["timeout_s"]):
             if result.problem:
@@ -68,7 +71,8 @@ def server_main(arguments: list[str]) -> int:
     parser.add_argument("--port", type=int, default=5000)
     parser.add_argument("--workers", type=int, default=2, choices=range(1, 65), metavar="N")
     flags = parser.parse_args(arguments)
-    folder, uri = user_path(flags.folder), f"http://{flags.host}:{flags.port}"
+    name = socket.gethostname() if flags.host == "0.0.0.0" else flags.host
+    folder, uri = user_path(flags.folder), f"http://{name}:{flags.port}"
     print(f"Starting PostgreSQL and MLflow in {short_path(folder)}", file=sys.stderr)
     with interruptible(), serving(folder, flags.host, flags.port, flags.workers) as server:
         if flags.host not in (LOOPBACK, "localhost"):

@@ -40,6 +40,11 @@ def predict_on_ray(plan: PredictPlan, wanted: Wanted) -> Predicted:
         job = assignment_for(plan, pool)
         assignment = Parcel.of(job, job.build.model, ray.put if wanted.address else None)
         log.info("Ray: %d x %d threads; nodes in the cluster: %d", pool.workers, pool.cores_each, len(nodes))
+        if not all(
+            ray.available_resources().get(kind, 0) >= n
+            for kind, n in (("CPU", pool.cores_each), ("GPU", pool.gpus_each))
+        ):
+            log.info("other jobs hold the whole cluster, so this one will wait; timeout_s sets a limit")
         start_s = time.perf_counter() - start
         end_start_up()
         wait_for_quiet()
@@ -51,6 +56,9 @@ def predict_on_ray(plan: PredictPlan, wanted: Wanted) -> Predicted:
                 with closing(finished_parts(reader, size, assignment, pool)) as parts:
                     tally.take(parts)
             predicted = attempt.finish(tally.largest_batch)
+        living = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        if lost := [node["NodeManagerHostname"] for node in nodes if node["NodeID"] not in living]:
+            log.warning("Nodes that were lost: %s. The others did their rows.", ", ".join(lost))
     workers = tally.workers()
     # A worker that replaces a lost one is listed too, and one that never got a part is not.
     used = min(pool.workers, len(workers)) or pool.workers

@@ -74,8 +74,8 @@ def local_copy(uri: str, choose: Callable[[Names], Names]) -> Path:
 
 
 def origins(uri: str, names: Sequence[str]) -> list[str]:
-    """Where the files of a local copy may have come from, since `uri` is an object, a prefix or a glob."""
-    roots = {uri.rstrip("/"), WILDCARD.split(uri)[0].rpartition("/")[0]}
+    """Where the files of a local copy may have come from, if `uri` is a prefix or a glob."""
+    roots = {uri.rstrip("/"), *([WILDCARD.split(uri)[0].rpartition("/")[0]] if WILDCARD.search(uri) else [])}
     return [f"{root}/{name}" for root in roots for name in names]
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from pipeline.cache.store import cache_folder, key_of
+from pipeline.devices.cpu import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,9 @@ def own_cores(count: int) -> Iterator[list[int]]:
     """Hold this process, and all that it starts, to `count` CPUs that no other job on the host has."""
     allowed = sorted(os.sched_getaffinity(0)) if CAN_PIN else list(range(os.cpu_count() or 1))
     with ExitStack() as stack:
-        cpus = _take(min(count, len(allowed)), allowed, stack)
+        # Under a container's quota, more jobs at once would throttle each other on any cores.
+        usable = allowed[: usable_cores()]
+        cpus = _take(min(count, len(usable)), usable, stack)
         if CAN_PIN:
             os.sched_setaffinity(0, cpus)
             stack.callback(os.sched_setaffinity, 0, allowed)

@@ -22,6 +22,7 @@ from pipeline.tracking.store import Destination
 
 #: A Ray worker does not inherit the command's environment.
 FORWARDED = ("PIPELINE_SECRET_", "MLFLOW_TRACKING_", "MLFLOW_REGISTRY_URI", "HF_TOKEN")
+SUBMITIT_TIMEOUT_MIN, PATIENT_MIN = 60, 30 * 24 * 60
 ADDRESS = "hydra.launcher.ray.init.address"
 
 
@@ -55,7 +56,7 @@ class Origin:
 
 
 @contextmanager
-def launcher_for(master: DictConfig, destination: Destination | None, folder: Path) -> Iterator[Origin | None]:
+def launcher_for(master: DictConfig, destination: Destination | None) -> Iterator[Origin | None]:
     """None for the basic launcher, which runs each job right here."""
     settings = master.hydra.launcher
     name = str(settings._target_).rpartition(".")[2]
@@ -64,6 +65,8 @@ def launcher_for(master: DictConfig, destination: Destination | None, folder: Pa
         return
     overrides = _standard_input(master)
     if name == "RayLauncher":
+        if master.job.get("executor") == "ray" and master.job.get("address"):
+            raise RequestError("The sweep's jobs would hold the CPUs that their own workers need. Drop hydra/launcher.")
         with _ray(settings, destination):
             forwarded = {key: value for key, value in os.environ.items() if key.startswith(FORWARDED)}
             if "scheduling_strategy" not in settings.ray.remote:
@@ -74,10 +77,10 @@ def launcher_for(master: DictConfig, destination: Destination | None, folder: Pa
         return
     if name in ("SlurmLauncher", "RayAWSLauncher"):
         require_shared(destination)
+    if name == "LocalLauncher" and settings.timeout_min == SUBMITIT_TIMEOUT_MIN:
+        # It starts every job's clock at once, and most of them then wait for cores.
+        overrides.append(f"hydra.launcher.timeout_min={PATIENT_MIN}")
     yield Origin(cpus=settings.get("cpus_per_task"), overrides=overrides)
-    # They hold the config, with any secret that was written in a YAML file.
-    for pickled in folder.glob(".submitit/*/*.pkl"):
-        pickled.unlink()
 
 
 def require_shared(destination: Destination | None) -> None:

@@ -4,6 +4,7 @@ import logging
 import shutil
 from typing import Any
 
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,14 +12,14 @@ from pipeline.analysis.figures import higher_is_better
 from pipeline.config.rules import check_fields
 from pipeline.config.schema import SweepConfig
 from pipeline.config.sweep_loader import CASE, shared_value
-from pipeline.errors import RequestError
+from pipeline.errors import PipelineError, RequestError, brief
 from pipeline.files import user_path
 from pipeline.runs.launch import Launch
 from pipeline.runs.record import RunRecord, find_records
 from pipeline.sweeps.launchers import launcher_for
 from pipeline.sweeps.resume import Earlier, sweep_to_resume
 from pipeline.sweeps.runner import ATTEMPT, JobRunner
-from pipeline.sweeps.sweep import Sweep
+from pipeline.sweeps.sweep import CutShortError, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +32,23 @@ def multirun(launch: Launch) -> Sweep:
     cases = [f"{CASE}range({len(master.sweep.cases)})"] if master.sweep.cases else []
     trials = OmegaConf.select(master, "hydra.sweeper.n_trials")
     runner = JobRunner(sweep, earlier, launch.loader.shown, trials, helpers.import_paths, helpers)
-    with sweep.held(helpers.tracker), launcher_for(master, sweep.destination, sweep.folder) as origin:
+    with sweep.held(helpers.tracker), launcher_for(master, sweep.destination) as origin:
         shutil.rmtree(sweep.folder / ATTEMPT, ignore_errors=True)
         earlier.take_over(sweep, helpers)
         runner.origin = origin
         runner.attempt.mkdir(parents=True)
+        if origin and sweep.destination and sweep.destination.is_shared:
+            # Whoever opens the parent run renews its lease, and only this process lasts as long as the sweep.
+            runner.begin(helpers)
         overrides = [*cases, *launch.overrides, *(origin.overrides if origin else ()), "hydra.mode=MULTIRUN"]
         try:
             launch.hydra.multirun(launch.config_name, runner, overrides, with_log_configuration=False)
-        except Exception:
-            # After Ctrl-C it stays, and the jobs in a scheduler's queue still run.
+        except Exception as error:
+            if origin and not isinstance(error, PipelineError | HydraException):
+                raise CutShortError(
+                    f"The launcher lost a job: {brief(error)}. Run the same command again to go on."
+                ) from error
+            # Otherwise it stays, and the jobs in a scheduler's queue still run.
             shutil.rmtree(sweep.folder / ATTEMPT, ignore_errors=True)
             raise
         counted = {marker.stem for marker in runner.attempt.glob("*")}

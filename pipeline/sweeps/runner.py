@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from pipeline.analysis.figures import worst_value
 from pipeline.analysis.text import one_line
 from pipeline.cli.progress import status_lines
 from pipeline.config.check import checked
+from pipeline.config.secrets import MASK, replace_secrets
 from pipeline.errors import PipelineError, RequestError, suggest
 from pipeline.jobs.usage import BUSY
 from pipeline.runs.environment import describe_environment
@@ -73,6 +74,7 @@ class JobRunner:
             config, environment, cores = checked(composed), describe_environment(), {}
             worst = worst_value(config["objective"])
             if self.origin and not self.helpers:
+                _mask(composed)
                 self._arrive(config, self.origin)
                 if self._shows_progress:
                     stack.enter_context(status_lines())
@@ -82,11 +84,17 @@ class JobRunner:
                 return worst
             helpers = self.helpers or stack.enter_context(Helpers())
             helpers.import_paths = self.import_paths
-            self.sweep.begin(helpers.tracker)
+            self.begin(helpers)
             record = self._reuse_or_run(config, helpers, environment, cores)
         with suppress(FileNotFoundError):
             (self.attempt / f"{record.id}.{record.status}").touch()
         return float(record.metrics.get(config["objective"], worst)) if record.status == "finished" else worst
+
+    def begin(self, helpers: Helpers) -> None:
+        """Once for each attempt, or a job that outlives its command would open the sweep again."""
+        if not (marker := self.attempt.with_suffix(".begun")).exists():
+            self.sweep.begin(helpers.tracker)
+            marker.touch()
 
     def _arrive(self, config: dict[str, Any], origin: Origin) -> None:
         self.sweep.destination = Destination.from_config(config)
@@ -126,6 +134,15 @@ class JobRunner:
         # The median, since a job that had to build says little about the rest.
         typical = sorted(self._seconds)[(len(self._seconds) - 1) // 2]
         return f" (about {timedelta(seconds=round(typical * jobs))} left)"
+
+
+def _mask(composed: DictConfig) -> None:
+    """Hydra hands the config back with the result, which submitit writes to a file."""
+    plain: Any = OmegaConf.to_container(composed)
+    with flag_override(composed, ["readonly", "struct"], False):
+        for key, value in plain.items():
+            if (masked := replace_secrets(value, lambda _: MASK, key)) != value:
+                OmegaConf.update(composed, key, masked)
 
 
 def _annotate(record: RunRecord) -> None:

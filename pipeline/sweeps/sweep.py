@@ -13,6 +13,7 @@ from filelock import FileLock
 from pipeline.analysis.export import write_report
 from pipeline.analysis.ranking import Report, rank
 from pipeline.config.secrets import Secrets
+from pipeline.errors import RunError
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.launch import make_folder
 from pipeline.runs.record import RunRecord, SweepRecord, find_records, new_id, now, sections, timestamp
@@ -21,6 +22,10 @@ from pipeline.tracking.store import Destination
 from pipeline.tracking.tracker import Tracker, TrackingError
 
 log = logging.getLogger(__name__)
+
+
+class CutShortError(RunError):
+    """The sweep counts as interrupted, so the same command resumes it."""
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Sweep:
             try:
                 yield
             except BaseException as error:
-                status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+                status = "killed" if isinstance(error, KeyboardInterrupt | CutShortError) else "failed"
                 raise
             finally:
                 if self._has_begun():

@@ -14,6 +14,7 @@ from pipeline.tracking.flatten import LEASE_TAG, PARENT_TAG
 from pipeline.tracking.store import connect, fail_fast, limit_requests, pages
 
 RENEWALS_PER_LEASE = 4
+WENT_SILENT = "Its host went silent before it could close the run."
 
 
 def lease_until(seconds: float) -> str:
@@ -78,7 +79,7 @@ def close_expired_runs(uri: str, experiment: str, timeout_s: float) -> list[str]
 def _close(client: MlflowClient, experiment: str) -> Iterator[str]:
     running = list(pages(client, [experiment], "attributes.status = 'RUNNING'"))
     waited_for = {run.data.tags.get(PARENT_TAG) for run in running if not _has_expired(run)}
-    told = {"status": "killed", "error.message": "Its host went silent before it could close the run."}
+    told = {"status": "killed", "error.message": WENT_SILENT}
     for run in running:
         if _has_expired(run) and run.info.run_id not in waited_for:
             client.log_batch(run.info.run_id, tags=[RunTag(*tag) for tag in told.items()], synchronous=True)

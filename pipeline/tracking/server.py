@@ -65,8 +65,20 @@ def serving(folder: Path, host: str, port: int, workers: int) -> Iterator[subpro
         stack.enter_context(_running("PostgreSQL", database, accepts, log, signal.SIGINT, cwd="/", **owner))
         store = f"postgresql+psycopg2://mlflow@/postgres?host={sockets}"
         command = mlflow_command(host, port, workers, folder / "artifacts")
-        settings: dict[str, Any] = {"env": mlflow_environment(store), "cwd": folder}
+        settings: dict[str, Any] = {"env": _own_names(host, port) | mlflow_environment(store), "cwd": folder}
         yield stack.enter_context(_running("MLflow", command, lambda: _answers(host, port), log, **settings))
+
+
+def _own_names(host: str, port: int) -> dict[str, str]:
+    """By itself MLflow refuses a client that calls it by name, and a browser that is not on its machine."""
+    if host in (LOOPBACK, "localhost"):
+        return {}
+    addresses = (found for card in psutil.net_if_addrs().values() for found in card if found.family == socket.AF_INET)
+    names = {host, "localhost", socket.gethostname(), socket.getfqdn(), *(found.address for found in addresses)}
+    return {
+        "MLFLOW_SERVER_ALLOWED_HOSTS": ",".join(f"{name},{name}:{port}" for name in sorted(names)),
+        "MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": ",".join(f"http://{name}:{port}" for name in sorted(names)),
+    }
 
 
 def _postgres_programs() -> Path:

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from pipeline.errors import RequestError, brief
@@ -23,7 +23,7 @@ from pipeline.tracking.flatten import (
     series_of,
     tags_of,
 )
-from pipeline.tracking.leases import Leases, lease_until
+from pipeline.tracking.leases import WENT_SILENT, Leases, lease_until
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
@@ -107,29 +107,31 @@ class Upload:
 
     def _copy_files(self, run_id: str, record: RunRecord) -> None:
         self.client().log_dict(run_id, {**record.to_dict(), "run_id": run_id}, RECORD_ARTIFACT)
-        for file in sorted(record.folder.iterdir()):
+        for file in sorted([*record.folder.iterdir(), *record.folder.glob(f"{LOADGEN_FOLDER}/*/*.txt")]):
             if _is_shared(file, record) and (size := file.stat().st_size) <= LARGEST_ARTIFACT_BYTES:
-                self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file))
-        for logs in sorted(record.folder.glob(f"{LOADGEN_FOLDER}/*")):
-            self.client().log_artifacts(run_id, str(logs), f"{LOADGEN_FOLDER}/{logs.name}")
+                inside = "/".join(file.parent.relative_to(record.folder).parts) or None
+                self.client(size / SLOWEST_UPLOAD_BYTES_PER_S).log_artifact(run_id, str(file), inside)
 
     def _find_or_create(self, record: RunRecord) -> str:
         experiment = self._experiment_id()
         if found := self._find(experiment, record.id):
             # A request that is sent again after a lost answer makes the run twice.
             for twin in found[1:]:
-                self.client().delete_run(twin)
-            return found[0]
+                self.client().delete_run(twin.info.run_id)
+            if found[0].data.tags.get("error.message") == WENT_SILENT:
+                self.client().delete_tag(found[0].info.run_id, "error.message")
+            return str(found[0].info.run_id)
         tags = {ID_TAG: record.id} | ({"sweep_id": record.sweep_id} if record.sweep_id else {})
         if record.sweep_id and (parents := self._find(experiment, record.sweep_id)):
-            tags[PARENT_TAG] = parents[0]
+            tags[PARENT_TAG] = parents[0].info.run_id
         if self._destination.is_shared:
             tags[LEASE_TAG] = lease_until(self._destination.lease_s)
         started = _milliseconds(record.started)
         return str(self.client().create_run(experiment, started, tags, run_name(record)).info.run_id)
 
-    def _find(self, experiment: str, our_id: str) -> list[str]:
-        return sorted(run.info.run_id for run in self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'"))
+    def _find(self, experiment: str, our_id: str) -> list[Run]:
+        found = self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'")
+        return sorted(found, key=lambda run: run.info.run_id)
 
     def _adopt(self, sweep: SweepRecord, run_id: str) -> None:
         """Children that reached the store before their parent did."""

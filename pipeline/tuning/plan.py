@@ -126,6 +126,8 @@ def _check(config: dict[str, Any], settings: TuneConfig) -> bool:
         raise RequestError("tune measures with job=benchmark or job=predict. Use one of those.")
     if is_predict and (settings.objective == "latency" or settings.max_p99_ms is not None):
         raise RequestError("job=predict measures no latency. To tune for latency, or under a p99, use job=benchmark.")
+    if not is_predict and config["job"]["scenario"] != "loop":
+        raise RequestError("tune measures with the plain loop. Remove job.scenario, or sweep it with -m.")
     if settings.register and not config["tracking"]["enabled"]:
         raise RequestError("tune.register needs MLflow. Drop tracking=none.")
     return is_predict

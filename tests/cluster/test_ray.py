@@ -17,7 +17,7 @@ from tests.makers import PLUGINS, WEIGHT, predict, records, wait_until, write
 pytestmark = [pytest.mark.slow, needs_namespaces]
 
 SENTENCES = (Path(pipeline.__file__).parent / "tasks/sentences.txt").read_text().splitlines()
-SERVER = "http://127.0.0.1:5000"
+SERVER = "http://head:5000"
 READ_RUNS = f"""
 import json, mlflow
 client = mlflow.MlflowClient("{SERVER}")
@@ -54,12 +54,13 @@ def test_two_nodes_lose_one_and_then_the_driver(bert, tmp_path, tmp_path_factory
 
     with Host("head") as head, Host("second", hidden) as second:
         head.link(second)
-        server = head.start("pipeline", "server", "--workers=1", "--folder", open_folder, stdout=subprocess.PIPE)
+        serve = ["pipeline", "server", "--workers=1", "--host=0.0.0.0", "--folder", open_folder]
+        server = head.start(*serve, stdout=subprocess.PIPE)
         head.start_ray(cores=1)
         second.start_ray(cores=1, head=head)
         head.start_s3("data")
         head.copy(tmp_path / "rows.csv", "s3://data/in/rows.csv")
-        assert SERVER in server.stdout.readline()
+        assert "MLflow is at" in server.stdout.readline()
 
         command = start("first.parquet", head, second)
         # Like a power cut: no connection is closed.
@@ -71,6 +72,7 @@ def test_two_nodes_lose_one_and_then_the_driver(bert, tmp_path, tmp_path_factory
         (record,) = records()
         assert {worker.host for worker in record.workers if worker.rows} == {"head", "second"}
         assert sum(worker.rows for worker in record.workers) == record.metrics.rows == 6000
+        assert any("Nodes that were lost: second" in warning for warning in record.warnings)
         rates = sorted(worker.throughput_per_s for worker in record.workers)
         assert json.loads(head.python(READ_RUNS)) == {record.run_id: ["FINISHED", pytest.approx(rates)]}
 

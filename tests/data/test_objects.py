@@ -77,6 +77,10 @@ def test_a_job_between_objects(s3, net):
     left = {entry["Key"] for entry in s3.list_objects_v2(Bucket="data", Prefix="out")["Contents"]}
     assert left - {"out/"} == {"out/rows.parquet"}
     assert not list(Path("outputs").rglob("*.*/*"))
+    assert (
+        predict(*job, "data.path=s3://data/job", "job.output=s3://data/rows.csv", output="unused.csv")[1].metrics.rows
+        == 1
+    )
     for overrides, message in [
         (["job.overwrite=false"], "already exists"),
         (["job.output=s3://data/job/rows.csv"], "is the input"),

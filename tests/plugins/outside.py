@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from pipeline import Encoded, Engine, Session, Task
 
@@ -122,6 +123,15 @@ def hold_the_cores(context):
     start = time.time()
     time.sleep(1)
     context.record.data["held"] = [sorted(os.sched_getaffinity(0)), start, time.time()]
+
+
+def end_the_second_job_once(context):
+    """Its whole process, as a scheduler does, once the first job is done."""
+    if context.config.seed == 2 and not Path("ended").exists():
+        while not list(context.folder.parent.glob(".attempt/*/*.finished")):
+            time.sleep(0.05)
+        Path("ended").touch()
+        next(parent for parent in psutil.Process().parents() if "LokyProcess" in " ".join(parent.cmdline())).kill()
 
 
 def wait_at(context, seed):

@@ -36,7 +36,7 @@ def assert_one_parent_and_report(jobs):
 @pins
 @pytest.mark.slow
 def test_submitit_keeps_the_parent_the_report_and_resume(command, quick):
-    sweep = [*SWEEP, *quick, "hydra/launcher=submitit_local"]
+    sweep = [*SWEEP, *quick, "hydra/launcher=submitit_local", "experiment=secretive"]
     command(*sweep, "threads=1,auto")
     first = {record.id for record in records()}
     assert_no_core_was_shared()
@@ -80,6 +80,15 @@ def test_jobs_that_share_their_cores_say_so(command, net, quick):
     done = command(*sweep, *quick[2:], "model=buffer", "batch_size=1,2,3", stdin=net.read_bytes())
     assert "[1/3]" in done.stderr and "cores were shared" in done.stderr
     assert [(record.engine.batch_size, record.cores.own) for record in records()] == [(n, False) for n in (1, 2, 3)]
+
+
+@pytest.mark.slow
+def test_a_job_that_the_launcher_loses_leaves_a_sweep_to_resume(command, quick):
+    sweep = ["--config-dir", PLUGINS, "-m", *quick, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "tracking=none"]
+    sweep += ["seed=1,2", "sweep.own_cores=false", "stages.last=outside.end_the_second_job_once"]
+    assert "same command again" in command(*sweep, expect=1).stderr
+    assert "already done" in command(*sweep).stderr
+    assert [record.status for record in records()].count("finished") == 2
 
 
 @pins

@@ -102,6 +102,8 @@ def test_a_team_server_on_postgresql(command, quick, net, open_folder):
         time.sleep(5)
         assert f"Closed MLflow run {run.info.run_id}" in command("sync", *tracked, "output_dir=nothing").stdout
         assert client.get_run(run.info.run_id).info.status == "KILLED"
+        command("sync", *tracked, "output_dir=lost")
+        assert "The command ended" in client.get_run(run.info.run_id).data.tags["error.message"]
 
 
 @contextmanager

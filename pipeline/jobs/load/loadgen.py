@@ -42,7 +42,7 @@ def run_test(
     for name, value in {"scenario": SCENARIOS[scenario], **settings}.items():
         setattr(test, name, value)
     folder.mkdir(parents=True, exist_ok=True)
-    logs.log_output.outdir = str(folder)
+    logs.log_output.outdir, logs.enable_trace = str(folder), scenario != "offline"
     system, library = lg.ConstructSUT(issue, lambda: None), lg.ConstructQSL(rows, rows, lambda _: None, lambda _: None)
     try:
         # By default an audit.config in the working folder would replace the settings.
@@ -65,6 +65,8 @@ def read_logs(folder: Path) -> Logged:
     entries = [json.loads(line.removeprefix(":::MLLOG")) for line in detail if '"key": "result_' in line]
     results = {entry["key"]: entry["value"] for entry in entries}
     summary = (folder / "mlperf_log_summary.txt").read_text(encoding="utf-8")
+    # Offline there is one query, and no trace.
+    queries = queries or {0: (0, results["result_max_latency_ns"])}
     starts, latencies = zip(*(times for _, times in sorted(queries.items())), strict=True)
     return Logged(
         results["result_validity"] == "VALID",

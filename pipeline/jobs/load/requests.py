@@ -39,6 +39,9 @@ class TensorRequests:
         feeds = chosen[0] if len(chosen) == 1 else {name: _joined([row[name] for row in chosen]) for name in chosen[0]}
         return graph.run(filled(feeds, self.fixed_rows) | self.shared)
 
+    def one_of_each_shape(self) -> list[int]:
+        return list({tuple(x.shape for x in row.values()): number for number, row in enumerate(self.rows)}.values())
+
     def answers(self, graph: Graph) -> Answers:
         return corner_of(self.run(graph, [0]))
 

@@ -1,5 +1,6 @@
 """One load test. It runs in a process of its own, which does nothing else."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any
 from pipeline.build.build import Build
 from pipeline.build.graph import Graph
 from pipeline.jobs.load.batcher import Batcher
-from pipeline.jobs.load.requests import Requests, TextRequests
+from pipeline.jobs.load.requests import Requests, TensorRequests, TextRequests
 from pipeline.jobs.meter import DeviceMeter
 from pipeline.jobs.timing import Repeat, TimingPlan, repeat_of, time_calls
 from pipeline.jobs.usage import OtherWork
@@ -31,6 +32,8 @@ NO_BOUND_MS = 3_600_000
 #: A server that answers at less than this share of the rate of arrival is falling behind.
 KEEPS_UP = 0.95
 WARMED_SIZES = 64
+#: LoadGen keeps a record of each, so a very fast model gets a shorter test.
+MOST_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,11 @@ def _warm_up(build: Build, graphs: Sequence[Graph], requests: Requests, plan: Lo
     count, most, is_text = len(requests.rows), plan.rows_per_call, isinstance(requests, TextRequests)
 
     def warm(graph: Graph) -> float:
-        if build.prepares_each_shape and not is_text:
-            for number in range(count):
-                requests.run(graph, [number])
+        if build.prepares_each_shape and isinstance(requests, TensorRequests):
+            # Engines pad a batch to a power of two, or take each size as it comes.
+            powers = {min(most, 1 << power) for power in range(most.bit_length() + 1)}
+            for number, size in itertools.product(requests.one_of_each_shape(), powers):
+                requests.run(graph, [number] * size)
             for size in range(2, min(most, WARMED_SIZES) + 1):
                 requests.run(graph, [number % count for number in range(size)])
         batches = ([(start + row) % count for row in range(most)] for start in range(0, count, most))
@@ -117,7 +122,7 @@ def _settings(plan: LoadPlan, call_s: float) -> tuple[dict[str, Any], float]:
     capacity = plan.rows_per_call * timing.streams / call_s
     per_s = {"server": plan.rate or 0, "offline": timing.streams / call_s}.get(plan.scenario, 1 / call_s)
     queries = min(max(FEWEST_QUERIES[plan.scenario], timing.min_calls), timing.max_calls)
-    duration_s = min(timing.duration_s, timing.max_calls / per_s / MARGIN)
+    duration_s = min(timing.duration_s, min(timing.max_calls, MOST_ROWS / plan.rows_per_sample) / per_s / MARGIN)
     settings: dict[str, Any] = {"min_duration_ms": round(duration_s * 1000), "min_query_count": queries}
     settings |= dict.fromkeys(("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed"), plan.seed)
     # Each seed needs a value of its own, or a row's number would decide the gap before it.
