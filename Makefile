@@ -67,7 +67,8 @@ $(BIN)/python:
 .venv/.built-ggml: constraints.txt | $(BIN)/python
 	@echo "Compiling llama.cpp; the first time takes several minutes."
 	rm -rf .venv/ggml .venv/llama.cpp && mkdir .venv/ggml
-	echo 'set(LLAMA_BUILD_COMMON OFF)' > .venv/ggml/lean.cmake
+	printf '%s\n' 'set(LLAMA_BUILD_COMMON OFF)' \
+		'cmake_language(DEFER CALL target_compile_options llama PRIVATE $${LLAMA_FLAGS})' > .venv/ggml/lean.cmake
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.venv/ggml/lean.cmake $(CMAKE_ARGS)" \
 		$(BIN)/python -m pip wheel --quiet --no-deps $(if $(CMAKE_ARGS),--no-cache-dir) --wheel-dir .venv/ggml $(GGML)
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest .venv/ggml $(GGML)

@@ -119,12 +119,14 @@ def server(_):
 
         uri, start = f"http://127.0.0.1:{port}", time.perf_counter()
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        codes = [
-            each.wait() for each in [subprocess.Popen([*job, f"tracking.uri={uri}"], **quiet) for _ in range(JOBS)]
-        ]
+        commands = [subprocess.Popen([*job, f"tracking.uri={uri}"], **quiet) for _ in range(JOBS)]
+        codes = [command.wait() for command in commands]
         seconds, client = time.perf_counter() - start, MlflowClient(uri)
         runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
         records = {record.run_id: record for record in map(pipeline.RunRecord.load, find_records(Path("many")))}
+        for record in map(pipeline.RunRecord.load, find_records(Path("many"))):
+            if record.run_id is None:
+                print("not tracked:", *record.warnings)
         complete = sum(
             run.info.status == "FINISHED"
             and run.info.run_id in records

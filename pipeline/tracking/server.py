@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
@@ -21,6 +22,7 @@ from pipeline.errors import RequestError, RunError, UnavailableError, require_pa
 
 LOOPBACK = "127.0.0.1"
 START_WAIT_S, STOP_WAIT_S = 300, 20
+A_QUERY = "/api/2.0/mlflow/experiments/get?experiment_id=0"
 #: PostgreSQL refuses to run as root.
 STAND_IN = "nobody"
 
@@ -39,7 +41,9 @@ def mlflow_command(host: str, port: int, workers: int, artifacts: Path | None) -
 
 def mlflow_environment(store: str) -> dict[str, str]:
     """In the environment, a database password stays out of the process list. We use none of the job runner."""
-    return {**os.environ, "MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    ours = {"MLFLOW_BACKEND_STORE_URI": store, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    # By default uvicorn kills a worker that a busy machine holds up for five seconds.
+    return {"UVICORN_TIMEOUT_WORKER_HEALTHCHECK": "60", **os.environ, **ours}
 
 
 @contextmanager
@@ -66,7 +70,11 @@ def serving(folder: Path, host: str, port: int, workers: int) -> Iterator[subpro
         store = f"postgresql+psycopg2://mlflow@/postgres?host={sockets}"
         command = mlflow_command(host, port, workers, folder / "artifacts")
         settings: dict[str, Any] = {"env": _own_names(host, port) | mlflow_environment(store), "cwd": folder}
-        yield stack.enter_context(_running("MLflow", command, lambda: _answers(host, port), log, **settings))
+        server = stack.enter_context(_running("MLflow", command, lambda: _answers(host, port), log, **settings))
+        # Each worker answers nothing while its first query opens the store. A burst reaches them all.
+        with ThreadPoolExecutor(4 * workers) as pool:
+            list(pool.map(lambda _: _answers(host, port, A_QUERY), range(16 * workers)))
+        yield server
 
 
 def _own_names(host: str, port: int) -> dict[str, str]:
@@ -122,10 +130,10 @@ def _database(data: Path, programs: Path, log: Path) -> Path:
     return data
 
 
-def _answers(host: str, port: int) -> bool:
+def _answers(host: str, port: int, path: str = "/health") -> bool:
     connection = HTTPConnection(LOOPBACK if host == "0.0.0.0" else host, port, timeout=5)
     try:
-        connection.request("GET", "/health")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     except OSError:
         return False

@@ -1,6 +1,7 @@
 """MLflow, kept in a helper process: it starts while the model loads, and a dead server cannot hold us."""
 
 import importlib
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ class Hush:
 class Reply:
     run_id: str = ""
     problem: str | None = None
+
+
+def _overload() -> float:
+    """How much slower than usual a process runs here. With many jobs on a machine, a silence may be our own."""
+    return max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1))
 
 
 def _serve() -> None:
@@ -87,7 +93,7 @@ class Tracker:
         limit_s, reply = LOCAL_PATIENCE_S, Reply()
         while self._awaited and self._helper:
             try:
-                message = self._helper.receive(limit_s)
+                message = self._helper.receive(limit_s * _overload())
             except TimeoutError:
                 message = self._timed_out = Reply(problem=f"no answer in {limit_s:g} s (tracking.timeout_s)")
                 self.stop()

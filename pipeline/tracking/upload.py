@@ -2,9 +2,11 @@
 
 import functools
 import json
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+import requests
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
@@ -24,17 +26,19 @@ from pipeline.tracking.flatten import (
     tags_of,
 )
 from pipeline.tracking.leases import WENT_SILENT, Leases, lease_until
-from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, sqlite_path
+from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
 
 STATUSES = {"finished": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 LARGEST_ARTIFACT_BYTES = 64 << 20
 SLOWEST_UPLOAD_BYTES_PER_S = 1e6
+#: How many times `timeout_s` a server may take once it has shown that it is alive.
+BUSY_FACTOR = 12
 LEASES = Leases()
 
 
 def hush_and_reply(seconds: float, destination: Destination) -> None:
-    tell_parent(Working(destination.timeout_s))
+    tell_parent(Working(_patience(destination)))
     LEASES.renew(seconds)
     tell_parent(Reply())
 
@@ -51,27 +55,39 @@ def upload_and_reply(record: RunRecord, destination: Destination) -> None:
 
 
 @functools.cache
-def _client(destination: Destination) -> MlflowClient:
-    if not sqlite_path(destination.uri):
-        tell_parent(Working(destination.timeout_s))
-        if destination.uri.startswith(("postgresql", "mysql", "mssql")):
-            import sqlalchemy
+def _patience(destination: Destination) -> float:
+    """For each request. A busy server still answers its health check; a silent one meets the parent's deadline here."""
+    if not destination.is_shared:
+        return LOCAL_PATIENCE_S
+    tell_parent(Working(destination.timeout_s))
+    if not destination.uri.startswith(("http://", "https://")):
+        return destination.timeout_s
+    # MLflow's own request will report a refusal.
+    with suppress(requests.RequestException):
+        requests.get(f"{destination.uri.rstrip('/')}/health", allow_redirects=False)
+    return destination.timeout_s * BUSY_FACTOR
 
-            # Once the database answers, let MLflow take its time: it may be creating its tables.
-            sqlalchemy.create_engine(destination.uri).connect().close()
-            tell_parent(Working(LOCAL_PATIENCE_S))
-    return connect(destination.uri)
+
+@functools.cache
+def _client(uri: str) -> MlflowClient:
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        import sqlalchemy
+
+        # Once the database answers, let MLflow take its time: it may be creating its tables.
+        sqlalchemy.create_engine(uri).connect().close()
+        tell_parent(Working(LOCAL_PATIENCE_S))
+    return connect(uri)
 
 
 class Upload:
     def __init__(self, destination: Destination) -> None:
-        self._destination = destination
+        self._destination, self._patience_s = destination, _patience(destination)
+        tell_parent(Working(self._patience_s))
 
     def client(self, extra_s: float = 0) -> MlflowClient:
         """Every call goes through here, which restarts the parent's deadline."""
-        client = _client(self._destination)
-        patience = LOCAL_PATIENCE_S if sqlite_path(self._destination.uri) else self._destination.timeout_s
-        tell_parent(Working(patience + extra_s))
+        client = _client(self._destination.uri)
+        tell_parent(Working(self._patience_s + extra_s))
         return client
 
     def copy(self, record: RunRecord) -> str:

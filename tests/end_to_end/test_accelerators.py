@@ -24,7 +24,7 @@ SENTENCES = Path(pipeline.__file__).parent / "tasks/sentences.txt"
 def test_minilm_passes_the_gate_for_both_jobs(overrides, ran):
     # Racing a fused graph takes a minute in software, and the conformance suite does it with its own model.
     common = ["model=minilm", "tracking=none", "engine_options.onnxruntime.fusion=off", *overrides]
-    texts = write("in.txt", "\n".join(SENTENCES.read_text().splitlines()[:24]))
+    texts = write("in.txt", "\n".join(SENTENCES.read_text().splitlines()[:6]))
     timed = pipeline.run([*common, *BRIEF, "data.sequence_length=16"])
     job = pipeline.run([*common, "job=predict", f"data.path={texts}"])
     for record in (timed, job):

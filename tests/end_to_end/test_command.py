@@ -53,6 +53,7 @@ def test_a_warm_onnx_run_imports_no_torch():
     assert (warm.build.cache_hit, warm.data.imported) == (True, [])
 
 
+@pytest.mark.slow
 def test_odd_paths(command, net):
     folder = Path("my modèles (a=b) 100%?")
     folder.mkdir()
@@ -78,6 +79,7 @@ def test_standard_input_serves_a_whole_sweep(command, net):
     assert found == [("finished", "buffer", 1, 2), ("finished", "buffer", 2, 2)]
 
 
+@pytest.mark.slow
 def test_the_cache_command(command, net, empty_cache):
     command("cache", "add", "net", net)
     net.unlink()
@@ -118,4 +120,4 @@ def test_shell_completion(command):
 def test_telemetry_is_off_unless_turned_on():
     script = "import pipeline, os; print(*(os.environ[k] for k in pipeline.telemetry.SWITCHES))"
     output = subprocess.check_output([sys.executable, "-c", script], env={"MLFLOW_DISABLE_TELEMETRY": "false"})
-    assert output.split() == [b"0", b"1", b"false", b"1", b"1"]
+    assert output.split() == [b"0", b"1", b"false", b"1", b"1", b"0"]

@@ -1,5 +1,8 @@
 import signal
 import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -59,7 +62,10 @@ def test_a_timeout(command, quick, store, tmp_path):
     assert not processes_in(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(number, marks=pytest.mark.slow) for number in (signal.SIGTERM, signal.SIGKILL))],
+)
 def test_a_signal_kills_the_run_and_all_its_processes(command, quick, store, tmp_path, number):
     process = start(*quick, *FAULTY, "engine.fault=hang")
     wait_until(Path("hanging").exists)
@@ -81,7 +87,7 @@ def test_eight_commands_start_with_no_database(quick):
     assert {record.run_id for record in records()} == {run.info.run_id for run in mlflow_runs()}
 
 
-@pytest.mark.parametrize("listening", [False, True])
+@pytest.mark.parametrize("listening", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_dead_server_costs_no_run(command, quick, store, listening):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1] if listening else free_port()
@@ -92,6 +98,23 @@ def test_a_dead_server_costs_no_run(command, quick, store, listening):
     assert "Nothing to upload" in command("sync").stdout
     (record,) = records()
     assert [run.info.run_id for run in store(record)] == [record.run_id]
+
+
+class Busy(BaseHTTPRequestHandler):
+    def do_GET(self):
+        time.sleep(0 if self.path == "/health" else 2)
+        self.send_response(200 if self.path == "/health" else 400)
+        self.end_headers()
+        self.wfile.write(b'{"error_code": "BAD_REQUEST", "message": "a late answer"}')
+
+
+@pytest.mark.slow
+def test_a_busy_server_is_waited_for(command, quick):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        done = command(*quick, "tracking.timeout_s=1", f"tracking.uri=http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert "a late answer" in done.stderr
 
 
 def test_secrets_reach_no_file(command, quick):

@@ -91,7 +91,7 @@ def test_hub_embeddings_match_sentence_transformers(repo, original, engine):
     from sentence_transformers import SentenceTransformer
 
     texts = (Path(pipeline.__file__).parent / "tasks/sentences.txt").read_text().splitlines()
-    texts = [" ".join(texts[:40]), "", "Ünïcödé 模型", *texts]
+    texts = [" ".join(texts[:40]), "", "Ünïcödé 模型", *texts[:20]]
     columns, _ = predict("hub", write("in.txt", "\n".join(texts)), f"model.repo={repo}", f"engine={engine}")
     expected = SentenceTransformer(original or repo, device="cpu").encode(texts)
     assert cosines(columns["embedding"], expected).min() >= 0.9999

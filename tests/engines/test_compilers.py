@@ -1,6 +1,7 @@
 """OpenVINO and torch.compile. `make test-slow` installs the extra, so a missing one fails here."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -56,13 +57,13 @@ def test_a_warm_openvino_job_imports_no_torch_and_can_be_profiled(texts):
     assert json.loads(Path("outputs/mlartifacts", warm.run_id, "artifacts/trace.json").read_text())[0]["ph"] == "X"
 
 
-def test_compile_time_is_apart_and_the_cache_is_kept(command, texts, empty_cache):
+def test_compile_time_is_apart_and_the_cache_is_kept(command, texts):
     command("model=tiny", "engine=torch_compile", "tracking=none", *BRIEF)
     (record,) = records()
     assert record.build.compile_s > 0
     assert record.metrics.compile_s > 0
     assert record.build.parity.max_error < 1e-4
-    assert list(empty_cache.rglob("*.so"))
+    assert list(Path(os.environ["PIPELINE_CACHE"]).rglob("*.so"))
     compiled = predict("tiny", texts, "engine=torch_compile")[0]["embedding"]
     np.testing.assert_allclose(compiled, predict("tiny", texts, "engine=torch")[0]["embedding"], atol=1e-4)
 

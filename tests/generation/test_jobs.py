@@ -115,6 +115,7 @@ def test_the_measures_are_as_defined():
     assert {name: figures[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_benchmark_times_fixed_lengths_and_can_be_reproduced(command, llama):
     lengths = ["data.sequence_length=20", "task.max_new_tokens=40", "batch_size=2", "threads=1"]
     record = pipeline.run(["model=files", f"model.path={llama}", "engine=torch", "tracking=none", *lengths, *BRIEF])

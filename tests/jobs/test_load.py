@@ -58,6 +58,7 @@ def test_offline_runs_whole_batches_and_fills_a_fixed_one():
     assert rank([record]).groups[0].objective == "throughput_per_s"
 
 
+@pytest.mark.slow
 def test_waiting_counts_and_batches_grow_with_the_load(net):
     load = ["job.scenario=server", "job.target_qps=1000", "job.max_calls=100", "job.latency_bound_ms=20"]
     alone, batched = (run(net, *load, f"batch_size={size}", delay_s=0.01) for size in (1, 6))

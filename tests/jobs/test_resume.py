@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pipeline import RequestError, RunError
-from pipeline.jobs.predict import journal, local
+from pipeline.jobs.predict import journal, keeper
 from pipeline.jobs.predict.journal import ROW, Journal
 from tests.makers import PLUGINS, WEIGHT, affine_onnx, predict, processes_in, records, wait_until, write
 
@@ -30,6 +30,7 @@ def test_results_come_back_in_order_however_they_were_saved(monkeypatch, order, 
     saved.discard()
 
 
+@pytest.mark.slow
 def test_kill_9_then_the_same_command(command, net, tmp_path):
     np.save("in.npy", X)
     arguments = ["--config-dir", str(PLUGINS), "engine=slow", "model=files", f"model.path={net}", "tracking=none"]
@@ -55,7 +56,7 @@ def interrupted(net, monkeypatch):
     """A job whose disk filled up after its first chunk."""
     np.save("in.npy", X)
     with monkeypatch.context() as patch:
-        patch.setattr(local, "COMMIT_EVERY_S", 0)
+        patch.setattr(keeper, "COMMIT_EVERY_S", 0)
         commit = Journal.commit
 
         def fill_up(self, window, results):

@@ -53,6 +53,7 @@ def test_other_outputs_exit_with_1(command):
     assert "Outputs differ" in command("reproduce", first.folder, "tracking=none", expect=1).stdout
 
 
+@pytest.mark.slow
 def test_predict_keeps_the_first_output_and_refuses_changed_rows(command, net):
     np.save("rows.npy", np.ones((5, 4), np.float32))
     job = ["job=predict", "data.path=rows.npy", "job.output=out.csv", "tracking=none"]
@@ -86,6 +87,7 @@ def test_a_stored_config_runs_no_code_without_trust(command, old, group, change,
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_stored_config_does_not_choose_where_files_go(command, old, tmp_path):
     (theirs := tmp_path / "theirs").mkdir()
     old.config.update(

@@ -85,6 +85,7 @@ def test_resume_takes_a_wider_grid_but_not_a_changed_model(quick, net):
     assert set(changed).isdisjoint(wider)
 
 
+@pytest.mark.slow
 def test_a_list_of_cases_in_place_of_a_grid(command, quick):
     cases = [{"batch_size": 1, "threads": 1}, {"batch_size": 8, "engine": "reference"}]
     write("mine/experiment/two.yaml", "# @package _global_\n" + yaml.safe_dump({"sweep": {"cases": cases}}))

@@ -53,7 +53,7 @@ def test_a_team_server_on_postgresql(command, quick, net, open_folder):
     """It is stopped in the middle of a sweep. Starting it is slow, so everything else that needs it is here too."""
     uri = f"http://127.0.0.1:{(port := free_port())}"
     server = (port, "pipeline", "server", "--workers=1", f"--folder={open_folder}")
-    tracked = [f"tracking.uri={uri}", "tracking.timeout_s=60"]
+    tracked = [f"tracking.uri={uri}", "tracking.timeout_s=20"]
     waiting = ["--config-dir", PLUGINS, *quick, *tracked, "stages.last._target_=outside.wait_at", "stages.last.seed=2"]
     Path("wait").touch()
     with serving(*server) as first:
