@@ -13,7 +13,7 @@ $(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && \
 endef
 KEEP_GPU_WHEEL = @if [ -e .venv/.gpu ]; then $(USE_GPU_WHEEL); fi
 
-.PHONY: run server test test-slow lint install install-all install-ggml install-vulkan install-gpu install-postgres constraints
+.PHONY: run server test test-slow test-thorough lint install install-all install-ggml install-vulkan install-gpu install-postgres constraints
 
 run: install
 	$(BIN)/pipeline --multirun model=minilm engine=torch,onnxruntime
@@ -25,7 +25,10 @@ test: install
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: install-all install-vulkan install-postgres
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "slow and not thorough"
+
+test-thorough: install-all install-vulkan install-postgres
+	$(BIN)/pytest -q -n 2 -m thorough
 
 lint: install-all
 	$(BIN)/ruff check .

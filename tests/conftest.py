@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,10 @@ from hypothesis import settings
 import pipeline  # noqa: F401 - turns telemetry off before any library is imported
 from pipeline.devices.nvidia import cards
 from tests import language, makers
+
+# Two test processes share the cores, so a thread that spins takes time from the other. Collecting slows every export.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

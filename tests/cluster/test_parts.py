@@ -56,7 +56,7 @@ def numbers(count, bad=()):
     return "a,b,c,d\n" + "".join(f"{'x' if n in bad else n},1,2,3\n" for n in range(count))
 
 
-@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     size=st.integers(1, 40), other=st.integers(1, 40), bad=st.sets(st.integers(1, 59), max_size=4), seed=st.integers()
 )

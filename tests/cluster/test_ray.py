@@ -103,6 +103,7 @@ def test_a_local_cluster_replaces_a_worker_and_leaves_nothing_behind(net):
         wait_until(lambda: not host.processes())
 
 
+@pytest.mark.thorough
 def test_a_row_that_crashes_every_worker_ends_the_job(net):
     np.save("rows.npy", -np.ones((1, 4), np.float32))
     job = ["--config-dir", PLUGINS, "model=files", f"model.path={net}", "engine=crashing", "job=predict", "streams=1"]

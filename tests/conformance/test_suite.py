@@ -27,7 +27,9 @@ def may_skip(case):
     return unreadable | ({"streams"} if case.device.type == "vulkan" or case.label == "onnxruntime+graphs" else set())
 
 
-@pytest.mark.parametrize("engine", TENSOR_ENGINES)
+@pytest.mark.parametrize(
+    "engine", [pytest.param(name, marks=[pytest.mark.thorough] * (name == "torch_compile")) for name in TENSOR_ENGINES]
+)
 def test_an_engine_conforms_on_every_device_that_it_opens(engine):
     cases = list(cases_on(engines_for(engine)))
     assert {case.device.type for case in cases} >= PROMISED[engine]

@@ -81,6 +81,7 @@ def test_a_signal_kills_the_run_and_all_its_processes(command, quick, store, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_eight_commands_start_with_no_database(quick):
     assert [process.wait(600) for process in [start(*quick) for _ in range(8)]] == [0] * 8
     assert [run.info.status for run in mlflow_runs()] == ["FINISHED"] * 8

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_installed_copy_runs_from_an_empty_folder(route, tmp_path):
     def call(*command, cwd=tmp_path):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

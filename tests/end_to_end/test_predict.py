@@ -65,7 +65,11 @@ def test_a_benchmark_times_real_rows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "example", re.findall(r"```sh\n(pipeline .*?)```", (DOCS / "predict.md").read_text(), re.DOTALL)
+    "example",
+    [
+        pytest.param(text, marks=[pytest.mark.thorough] * ("resnet50" in text or "hub" in text))
+        for text in re.findall(r"```sh\n(pipeline .*?)```", (DOCS / "predict.md").read_text(), re.DOTALL)
+    ],
 )
 def test_the_manuals_examples(example):
     shutil.copytree(DOCS / "examples", "docs/examples")
@@ -83,7 +87,7 @@ def test_the_manuals_examples(example):
     [
         ("sentence-transformers/all-MiniLM-L6-v2", None, "onnxruntime"),
         ("Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2", "onnxruntime"),
-        ("sentence-transformers/all-mpnet-base-v2", None, "torch"),
+        pytest.param("sentence-transformers/all-mpnet-base-v2", None, "torch", marks=pytest.mark.thorough),
         ("intfloat/e5-small-v2", None, "torch"),
     ],
 )

@@ -169,6 +169,7 @@ def test_lengths_beyond_the_context_are_refused_before_the_build(llama):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_engine_that_cannot_generate_times_a_forward_pass(llama):
     record = pipeline.run(["model=files", f"model.path={llama}", "engine=onnxruntime", "tracking=none", *BRIEF])
     assert (record.task.name, record.build.parity.max_error < 1e-4) == ("tensors", True)

@@ -41,7 +41,7 @@ def test_only_what_is_needed_is_fetched_and_then_no_network_is(command, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["minilm", "sst2", "resnet50"])
+@pytest.mark.parametrize("preset", ["minilm", "sst2", pytest.param("resnet50", marks=pytest.mark.thorough)])
 def test_each_preset_is_exported_and_verified(command, preset):
     command(f"model={preset}", "engine=onnxruntime", *UNTRACKED)
     assert records()[0].build.parity.max_error < 1e-4

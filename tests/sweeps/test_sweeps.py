@@ -54,7 +54,7 @@ def test_fail_fast(command, quick):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGINT, marks=pytest.mark.thorough), signal.SIGKILL])
 def test_an_interrupted_sweep_runs_only_what_is_missing(command, quick, how, tmp_path):
     stage = "stages.wait={_target_:outside.hang_at,batch_size:3,before:execute}"
     arguments = ["-m", *quick, *FAULTY, stage, "batch_size=1,2,3,4"]

@@ -23,7 +23,9 @@ def embeddings(command, arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "batch_size"), [("onnxruntime", "1,16"), ("torch", "16")])
+@pytest.mark.parametrize(
+    ("engine", "batch_size"), [("onnxruntime", "1,16"), pytest.param("torch", "16", marks=pytest.mark.thorough)]
+)
 def test_the_winner_is_written_registered_and_runs_predict(command, bert, engine, batch_size):
     space = [f"engine={engine}", "precision=fp32", f"batch_size={batch_size}"]
     done = command("tune", "model=files", f"model.path={bert}", *SHORT, *space, "tune.register=mine")
@@ -48,6 +50,7 @@ def test_the_winner_is_written_registered_and_runs_predict(command, bert, engine
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_best_yaml_holds_the_winner(command, quick):
     done = command("tune", *quick, *SHORT, "engine=onnxruntime", "precision=fp32", "batch_size=1,256", "tracking=none")
     (best,) = Path("outputs").glob("*/best.yaml")
