@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ FLOAT_TYPES = {"fp32": "f32", "bf16": "bf16", "fp16": "f16", "int8": "f32", "int
 # Activations are rounded to int8 in groups of this many.
 INT8_GROUP = 128
 OURS = ("INFERENCE_PRECISION_HINT", "INFERENCE_NUM_THREADS", "NUM_STREAMS", "EXECUTION_MODE_HINT")
+# The bindings drop the GIL inside a C++ static's initialiser, so two first calls at once can deadlock.
+FIRST_CALL = threading.Lock()
 
 
 class OpenVinoEngine(Engine):
@@ -111,8 +114,17 @@ class OpenVinoSession(Session):
         self.threads = int(compiled.get_property("INFERENCE_NUM_THREADS")) // streams
         self.placement = {"CPU": len(compiled.get_runtime_model().get_ops())}
         self.compile_s = compile_s
+        self._has_run = False
 
     def run(self, feeds: Arrays) -> Arrays:
+        if self._has_run:
+            return self._infer(feeds)
+        with FIRST_CALL:
+            outputs = self._infer(feeds)
+        self._has_run = True
+        return outputs
+
+    def _infer(self, feeds: Arrays) -> Arrays:
         results = self._request.infer({name: array for name, array in feeds.items() if name in self._inputs})
         return {name: results[port] for name, port in self._ports.items()}
 

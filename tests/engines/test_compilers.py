@@ -2,6 +2,9 @@
 
 import json
 import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch
 
 import pipeline
 from pipeline import Device, GraphBuilder, RequestError, RunError
-from pipeline.engines.openvino import OpenVinoEngine
+from pipeline.engines.openvino import OpenVinoEngine, OpenVinoSession
 from pipeline.sources.python import PythonSource
 from tests.makers import BRIEF, PLUGINS, cosines, photo, predict, records, write
 
@@ -66,6 +69,24 @@ def test_compile_time_is_apart_and_the_cache_is_kept(command, texts):
     assert list(Path(os.environ["PIPELINE_CACHE"]).rglob("*.so"))
     compiled = predict("tiny", texts, "engine=torch_compile")[0]["embedding"]
     np.testing.assert_allclose(compiled, predict("tiny", texts, "engine=torch")[0]["embedding"], atol=1e-4)
+
+
+def test_openvino_streams_take_turns_for_their_first_calls_alone(net, monkeypatch):
+    infer, inside, overlapped = OpenVinoSession._infer, threading.Lock(), []
+
+    def watched(session, feeds):
+        overlapped.append(not (is_alone := inside.acquire(blocking=False)))
+        time.sleep(0.5)
+        if is_alone:
+            inside.release()
+        return infer(session, feeds)
+
+    graphs = [GraphBuilder("openvino").use_cpu().build_from_files([net]) for _ in range(2)]
+    monkeypatch.setattr(OpenVinoSession, "_infer", watched)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            list(pool.map(lambda graph: graph.run({"x": np.ones((1, 4), np.float32)}), graphs))
+    assert overlapped == [False, False, False, True]
 
 
 class BreaksTheGraph(torch.nn.Module):
