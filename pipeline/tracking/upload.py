@@ -146,8 +146,9 @@ class Upload:
         return str(self.client().create_run(experiment, started, tags, run_name(record)).info.run_id)
 
     def _find(self, experiment: str, our_id: str) -> list[Run]:
+        """The one to keep comes first: any that was filled, since its id may be in use. All callers agree on it."""
         found = self.client().search_runs([experiment], f"tags.{ID_TAG} = '{our_id}'")
-        return sorted(found, key=lambda run: run.info.run_id)
+        return sorted(found, key=lambda run: ("status" not in run.data.tags, run.info.run_id))
 
     def _adopt(self, sweep: SweepRecord, run_id: str) -> None:
         """Children that reached the store before their parent did."""

@@ -74,10 +74,15 @@ def test_a_team_server_on_postgresql(command, quick, net, open_folder):
     with serving(*server):
         # As if a command had died between its upload and the note of it, and a request had arrived twice.
         early, client = records()[0], MlflowClient(uri, uri)
-        client.create_run(mlflow_runs(uri)[0].info.experiment_id, tags={"id": early.id})
+        experiment, known_as = mlflow_runs(uri)[0].info.experiment_id, early.run_id
+        # Ids are random, and an empty twin must lose even where its id sorts first.
+        for _ in range(30):
+            if client.create_run(experiment, tags={"id": early.id}).info.run_id < known_as:
+                break
         early.run_id = None
         early.save()
         assert "Uploaded 4, still waiting 0" in command("sync", *tracked).stdout
+        assert records()[0].run_id == known_as
         parent = SweepRecord.load(early.folder.parent).run_id
         found = {run.info.run_id: (run.info.status, run.data.tags.get(PARENT_TAG)) for run in mlflow_runs(uri)}
         assert found == {parent: ("FINISHED", None)} | {record.run_id: ("FINISHED", parent) for record in records()}
