@@ -76,6 +76,7 @@ def _cut(rows: Rows, span: range, files: Sequence[Path]) -> Rows:
         rows.first + span.start,
         rows.folder,
         [_carried(file) for file in files[span.start : span.stop]] or None,
+        rows.origin,
     )
 
 

@@ -72,7 +72,8 @@ class Dataset:
             raise RequestError(f"Unknown data.encoding '{config.encoding}'. Try cp1252, latin-1 or utf-16.")
         if config.delimiter and len(config.delimiter.replace("\\t", "\t")) != 1:
             raise RequestError(f"data.delimiter is one character, or \\t, not '{config.delimiter}'.")
-        self._root, self.files = _find_files(_on_disk(self.path, config.format), config.format)
+        on_disk, self._origin = _on_disk(self.path, config.format)
+        self._root, self.files = _find_files(on_disk, config.format)
         self._stamps = self._stamp()
         self.is_images = _format_of(self.files[0], config.format) == "images"
         self._readers = [ImageList(self._root, self.files)] if self.is_images else list(map(self._open, self.files))
@@ -101,11 +102,7 @@ class Dataset:
     @property
     def objects(self) -> list[str]:
         """The URIs that `files` are copies of; none if they are the originals."""
-        if isinstance(self.path, Path):
-            return []
-        from pipeline.data.objects import origins
-
-        return origins(self.path, [file.relative_to(self._root).as_posix() for file in self.files])
+        return [uri for file in self.files if (uri := self._origin_of(file))]
 
     def identity(self) -> list[object]:
         """The content, and every setting that decides how it is read."""
@@ -161,7 +158,7 @@ class Dataset:
             for rows in reader.windows():
                 if rows.table.schema != self.schema:
                     rows.table = self._aligned(rows.table, reader)
-                rows.first, rows.folder = first, reader.path.parent
+                rows.first, rows.folder, rows.origin = first, reader.path.parent, self._origin_of(reader.path.parent)
                 first += len(rows)
                 if self.config.limit and first >= self.config.limit:
                     rows.table = rows.table.slice(0, self.config.limit - rows.first)
@@ -173,6 +170,9 @@ class Dataset:
     def check_unchanged(self) -> None:
         if self._stamp() != self._stamps:
             raise RequestError(f"{self.path} changed while the job was reading it. Run the job again.")
+
+    def _origin_of(self, copy: Path) -> str | None:
+        return self._origin and "/".join([self._origin, *copy.relative_to(self._root).parts])
 
     def _stamp(self) -> list[tuple[int, int]]:
         return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, self.files)]
@@ -218,10 +218,10 @@ def _format_of(path: PurePath, forced: str) -> str | None:
     return forced if forced != "auto" else FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _on_disk(path: Path | str, forced: str) -> Path:
+def _on_disk(path: Path | str, forced: str) -> tuple[Path, str | None]:
     if isinstance(path, Path):
-        return path
-    from pipeline.data.objects import local_copy
+        return path, None
+    from pipeline.data.object_copies import local_copy
 
     return local_copy(path, lambda names: _data_files(names, forced))
 

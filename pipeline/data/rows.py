@@ -42,6 +42,8 @@ class Rows:
     folder: Path = Path()
     #: One for each row, if the rows have left the machine that holds their files.
     files: list[CarriedFile] | None = None
+    #: The prefix in an object store that `folder` is a copy of.
+    origin: str | None = None
 
     def __len__(self) -> int:
         return int(self.table.num_rows)

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from pipeline.cache.digest import file_digest
 from pipeline.data.dataset import IMAGE_COLUMNS, Dataset
 from pipeline.data.rows import CarriedFile, Rows
 from pipeline.errors import RequestError, UnsupportedError, brief
+from pipeline.files import is_uri
 from pipeline.models.model import Arrays, Model, TensorSpec
 from pipeline.tasks.base import Encoded, Positions, RowError
 from pipeline.tasks.pixels import Preprocessor, preprocessor_for
@@ -36,6 +37,8 @@ class ImageEncoder:
     input: TensorSpec
     column: str
     max_pixels: int
+    #: Holds the objects that a manifest names. Resuming goes by the repr, which must not depend on the cache.
+    copies: Path | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, model: Model, data: Dataset | None) -> "ImageEncoder":
@@ -47,7 +50,8 @@ class ImageEncoder:
         columns = data.chosen_columns or [data.main_column(IMAGE_COLUMNS, "image paths")] if data else ["image"]
         if len(columns) != 1:
             raise RequestError("classify_image takes one column of image paths. Set data.column to one name.")
-        return cls(preprocessor_for(model.assets), model.inputs[0], columns[0], data.config.max_pixels if data else 0)
+        made = cls(preprocessor_for(model.assets), model.inputs[0], columns[0], data.config.max_pixels if data else 0)
+        return made._with_copies(data) if data and not data.is_images else made
 
     def digest(self, data: Dataset) -> str:
         digest = hashlib.sha256()
@@ -61,11 +65,10 @@ class ImageEncoder:
         return digest.hexdigest()
 
     def encode(self, rows: Rows) -> Encoded:
-        named = self._sources(rows)
-        sources = rows.files or named
+        uris, sources = self._uris(rows), rows.files or self._sources(rows)
 
         def feeds(positions: Positions) -> Arrays:
-            pixels = [self.preprocess(load_image(sources[position], self.max_pixels)) for position in positions]
+            pixels = [self.preprocess(load_image(sources[at], self.max_pixels, uris[at])) for at in positions]
             return {self.input.name: np.stack(pixels).astype(self.input.dtype or "float32", copy=False)}
 
         # Images of a size that varies cannot be stacked.
@@ -77,26 +80,55 @@ class ImageEncoder:
 
     def _sources(self, rows: Rows) -> list[Path | bytes]:
         """Paths, relative to the manifest; or the bytes themselves, as Parquet data sets hold them."""
-        kind = str(rows.table.field(self.column).type)
-        if "binary" in kind:
+        if self._holds_bytes(rows):
             cells = rows.values(self.column)
             return [(cell.get("bytes") if isinstance(cell, dict) else cell) or b"" for cell in cells]
-        return [_resolve(rows.folder, name) for name in rows.texts(self.column, LONGEST_PATH)]
+        names = rows.texts(self.column, LONGEST_PATH)
+        if not self.copies:
+            return [_resolve(rows.folder, name) for name in names]
+        from pipeline.data.object_copies import copy_name
+
+        pairs = zip(names, self._uris(rows), strict=True)
+        return [self.copies / copy_name(uri) if uri else _resolve(rows.folder, name) for name, uri in pairs]
+
+    def _with_copies(self, data: Dataset) -> "ImageEncoder":
+        if not (uris := {uri for rows in data.windows() for uri in self._uris(rows) if uri}):
+            return self
+        from pipeline.data.object_copies import local_copies
+
+        return replace(self, copies=local_copies(uris))
+
+    def _uris(self, rows: Rows) -> list[str | None]:
+        """The object that each row names, if it names one."""
+        names = [] if self._holds_bytes(rows) else list(map(_tidy, rows.texts(self.column, LONGEST_PATH)))
+        if not (names and (rows.origin or any(map(is_uri, names)))):
+            return [None] * len(rows)
+        from pipeline.data.objects import object_named
+
+        return [object_named(name, rows.origin) if name else None for name in names]
+
+    def _holds_bytes(self, rows: Rows) -> bool:
+        return "binary" in str(rows.table.field(self.column).type)
 
 
 def _resolve(folder: Path, name: str) -> Path:
-    """A manifest written on Windows has backslashes, and one typed by hand has stray spaces."""
-    tidy = name.strip().replace("\\", "/")
+    tidy = _tidy(name)
     return folder / (name if tidy == name or os.path.lexists(folder / name) else tidy)
 
 
-def load_image(source: Path | bytes | CarriedFile, max_pixels: int) -> "Image":
+def _tidy(name: str) -> str:
+    """A manifest written on Windows has backslashes, and one typed by hand has stray spaces."""
+    return name.strip().replace("\\", "/")
+
+
+def load_image(source: Path | bytes | CarriedFile, max_pixels: int, uri: str | None = None) -> "Image":
     """Upright, in RGB."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     # Our own limit is checked below, from the header alone.
     Image.MAX_IMAGE_PIXELS = None
-    name = source.path if isinstance(source, CarriedFile) else source if isinstance(source, Path) else "the image"
+    file = source.path if isinstance(source, CarriedFile) else source if isinstance(source, Path) else "the image"
+    name = uri or file
     held = source.content if isinstance(source, CarriedFile) else source
     try:
         if held is None or (isinstance(held, Path) and not held.is_file()):

@@ -12,7 +12,8 @@ from pipeline import RequestError
 from pipeline.config.pinning import with_paths
 from pipeline.config.schema import DataConfig
 from pipeline.data.dataset import Dataset
-from tests.makers import free_port, predict, wait_until, write
+from pipeline.data.objects import object_named
+from tests.makers import free_port, photo, predict, wait_until, write
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +60,7 @@ def test_a_prefix_or_a_glob_reads_as_the_same_folder_does(s3, name):
     here, there = (Dataset(DataConfig(path=f"{root}{name}")) for root in ("in", "s3://data/in"))
     assert [rows.table for rows in there.windows()] == [rows.table for rows in here.windows()]
     assert there.sha256 == here.sha256
+    assert there.objects == [f"s3://data/{file.relative_to(Path.cwd())}" for file in here.files]
 
 
 @pytest.mark.slow
@@ -90,6 +92,51 @@ def test_a_job_between_objects(s3, net):
     ]:
         with pytest.raises(RequestError, match=message):
             predict(*job, *overrides, output="unused.csv")
+
+
+@pytest.mark.slow
+def test_a_manifest_brings_its_images(s3, resnet):
+    Path("set/photos").mkdir(parents=True)
+    for seed, name in enumerate(["a.png", "b 100%.png"]):
+        photo(seed).save(f"set/photos/{name}")
+    write("set/photos/broken.png", "no image")
+    names = ["b 100%.png", "gone.png", "a.png", "broken.png", "a.png"]
+    write("set/lists/in.csv", "image\n" + "".join(f"..\\photos\\{name}\n" for name in names))
+    write("uris.csv", "image\n" + "".join(f"s3://data/set/photos/{name}\n" for name in names))
+    for file in Path("set").rglob("*.*"):
+        s3.upload_file(str(file), "data", str(file))
+
+    def columns(manifest):
+        return predict(resnet, manifest, "engine=torch", "job.on_error=skip")[0]
+
+    expected = columns("set/lists/in.csv")["score"]
+    assert expected[0] != expected[2]
+    for manifest in ("s3://data/set/lists/in.csv", "s3://data/set/*/in.csv", "uris.csv"):
+        found = columns(manifest)
+        assert found["score"] == expected
+        assert found["error"][1] == "there is no image file s3://data/set/photos/gone.png"
+        assert found["error"][3].startswith("s3://data/set/photos/broken.png is not an image")
+    s3.upload_file("set/photos/a.png", "data", "set/photos/b 100%.png")
+    assert columns("uris.csv")["score"][0] == pytest.approx(expected[2], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("cell", "origin", "uri"),
+    [
+        ("a.png", "s3://data", "s3://data/a.png"),
+        ("../x//./a.png", "s3://data/in", "s3://data/x/a.png"),
+        ("gs://other/a.png", "s3://data/in", "gs://other/a.png"),
+        ("s3://data/a.png", None, "s3://data/a.png"),
+        ("a.png", None, None),
+        ("/mnt/a.png", "s3://data", None),
+        ("../other/a.png", "s3://data", None),
+        ("https://127.0.0.1/a.png", "s3://data", None),
+        ("s3://data?endpoint_override=127.0.0.1/a.png", None, None),
+        ("a" * 1025, "s3://data", None),
+    ],
+)
+def test_the_object_that_a_cell_names(cell, origin, uri):
+    assert object_named(cell, origin) == uri
 
 
 @pytest.mark.parametrize(
