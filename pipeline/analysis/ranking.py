@@ -20,13 +20,13 @@ from pipeline.analysis.figures import (
     speed_metric,
 )
 from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfinished
-from pipeline.analysis.text import figure, figures_for, metric, one_line, times_tokens
+from pipeline.analysis.text import figure, figures_for, goes_by_tokens, metric, one_line
 from pipeline.runs.record import RunRecord
 
 TABLE_FIGURES = (
     *("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity"),
     *("max load/s", "offered/s", "mean batch", "LoadGen"),
-    *("TTFT ms", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
+    *("TTFT ms", "TTFT p99", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
 )
 TABLE_METRICS = (
     LATENCY,
@@ -224,7 +224,7 @@ def _headlines(labels: Labels, rows: list[Row], wanted: str | None) -> list[str]
     # Where the batch differs, the quickest call and the most rows a second are different questions.
     loads = {(row.run.engine.get("batch_size"), row.run.engine.get("streams")) for row in rows}
     lines, further = [], [LATENCY, THROUGHPUT] if len(loads) > 1 and not rows[0].run.scenario else []
-    for name in dict.fromkeys([objective, *([DECODE_RATE, FIRST_TOKEN] if times_tokens(rows[0].run) else further)]):
+    for name in dict.fromkeys([objective, *([DECODE_RATE, FIRST_TOKEN] if goes_by_tokens(rows[0].run) else further)]):
         if len(rows) < 2 or not any(name in row.run.metrics for row in rows):
             continue
         leaders, verdict = _leaders(_best_first(rows, name), name)

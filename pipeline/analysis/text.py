@@ -23,7 +23,7 @@ def shown(value: Any) -> str:
 def one_line(record: RunRecord) -> str:
     if record.error:
         return f"{record.status} in {record.error.stage}: {record.error.message}"
-    names = ("TTFT ms", "tokens/s", "peak MB") if times_tokens(record) else ("p50 ms", "rows/s", "peak MB")
+    names = ("TTFT ms", "tokens/s", "peak MB") if goes_by_tokens(record) else ("p50 ms", "rows/s", "peak MB")
     figures = {name: FIGURES[name](record) for name in ("max load/s", *names)}
     return ", ".join(f"{value} {name}" for name, value in figures.items() if value != "-") or record.status
 
@@ -32,9 +32,15 @@ def times_tokens(record: RunRecord) -> bool:
     return "ttft_ms" in record.metrics
 
 
+def goes_by_tokens(record: RunRecord) -> bool:
+    """Under load the whole request is what is judged."""
+    return times_tokens(record) and not record.scenario
+
+
 def figures_for(runs: Sequence[RunRecord], names: Collection[str]) -> dict[str, Column]:
     """Those of `names` that any of the runs has. Where tokens were timed, their figures stand in for the calls'."""
-    hidden = ("p99 ms", "95% interval", "first ms", "rows/s", "out tokens/s") if all(map(times_tokens, runs)) else ()
+    hidden = ["95% interval", "first ms", "rows/s"] if all(map(times_tokens, runs)) else []
+    hidden += ["p99 ms", "out tokens/s"] if all(map(goes_by_tokens, runs)) else []
     wanted = {name: show for name, show in FIGURES.items() if name in names and name not in hidden}
     return {name: show for name, show in wanted.items() if any(show(run) != "-" for run in runs)}
 
@@ -93,6 +99,7 @@ FIGURES: dict[str, Column] = {
     "max load/s": metric("max_load_per_s"),
     "offered/s": lambda record: "-" if "max_load_per_s" in record.metrics else metric("offered_per_s")(record),
     "TTFT ms": metric("ttft_ms"),
+    "TTFT p99": lambda record: metric("ttft_p99_ms")(record) if record.scenario else "-",
     "tokens/s": metric("tokens_per_s"),
     "TPOT p50": metric("tpot_p50_ms"),
     "TPOT p99": metric("tpot_p99_ms"),

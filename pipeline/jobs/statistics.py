@@ -42,16 +42,17 @@ def _token_speed(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]
         return {}
     first = np.concatenate([each.first_ns for each in times]) / 1e6
     between = np.concatenate([each.between_ns for each in times]) / 1e6
-    rows_at_once, wall_s = batch_size * times[0].streams, sum(repeat.wall_ns for repeat in repeats) / 1e9
+    rows, wall_s = 1 if times[0].by_row else batch_size, sum(repeat.wall_ns for repeat in repeats) / 1e9
     figures = {
         "ttft_ms": np.median(first),
         "ttft_p99_ms": np.percentile(first, 99),
-        "prefill_tokens_per_s": rows_at_once * times[0].prompt_tokens * 1000 / first.mean(),
-        "output_tokens_per_s": batch_size * (len(first) + len(between)) / wall_s,
+        "output_tokens_per_s": rows * (len(first) + len(between)) / wall_s,
     }
-    if len(between):
-        figures |= {f"tpot_p{p}_ms": np.percentile(between, p) for p in (50, 99)}
-        figures["tokens_per_s"] = rows_at_once * 1000 / between.mean()
+    figures |= {f"tpot_p{p}_ms": np.percentile(between, p) for p in (50, 99) if len(between)}
+    if not times[0].by_row:
+        rows_at_once = rows * times[0].streams
+        figures["prefill_tokens_per_s"] = rows_at_once * times[0].prompt_tokens * 1000 / first.mean()
+        figures |= {"tokens_per_s": rows_at_once * 1000 / between.mean()} if len(between) else {}
     return {name: float(value) for name, value in figures.items()}
 
 
@@ -100,8 +101,8 @@ def doubts(repeats: Sequence[Repeat], cores: int, queued: bool = False) -> list[
             f"Timings are unstable: calls got {abs(drift):.0%} {'slower' if drift > 0 else 'faster'} during each "
             f"process. {'Check cooling and power limits' if drift > 0 else 'Raise job.warmup'}."
         )
-    # The percentiles that a generation's table shows are of its tokens.
-    tokens = sum(len(repeat.tokens.between_ns) for repeat in repeats if repeat.tokens)
+    # The percentiles that a generation's table shows are of its tokens, except under load.
+    tokens = sum(len(repeat.tokens.between_ns) for repeat in repeats if repeat.tokens and not repeat.tokens.by_row)
     calls, unit = (tokens, "tokens") if tokens else (sum(len(repeat.latencies_ns) for repeat in repeats), "calls")
     needed = {p: math.ceil(SAMPLES_BEYOND_A_PERCENTILE * 100 / (100 - p)) for p in PERCENTILES}
     if thin := [p for p in PERCENTILES if calls < needed[p]]:

@@ -40,6 +40,8 @@ class TokenTimes:
     first_ns: list[int]
     #: From each token to the next.
     between_ns: list[int]
+    #: Under load a batch has no one size, so each row is a request of its own.
+    by_row: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,11 @@ import pipeline
 from pipeline import RequestError, RunError
 from pipeline.analysis.charts import charts_of
 from pipeline.analysis.ranking import rank
+from pipeline.jobs.load.batcher import Served
 from pipeline.jobs.load.requests import TensorRequests
 from pipeline.jobs.load.search import highest_rate
+from pipeline.jobs.load.trial import LoadPlan, token_times
+from pipeline.jobs.timing import TimingPlan
 from tests.makers import BRIEF, PLUGINS, affine_onnx
 
 
@@ -91,6 +94,25 @@ def test_generation_under_load(llama):
     text = ["engine=torch", "threads=1", "task.max_new_tokens=2", "data.sequence_length=4", "job.max_calls=40"]
     record = run(llama, *text, "job.scenario=server", "job.target_qps=5000", "batch_size=4")
     assert record.metrics.calls == 40 and record.metrics.mean_batch_size > 1
+    tokens = json.loads((record.folder / "samples.json").read_text())["processes"][0]["tokens"]
+    first, between, whole = (np.array(ns) for ns in (tokens["first_ns"], tokens["between_ns"], samples(record)))
+    assert (first > 0).all() and (first + between <= whole).all()
+    # The last rows wait for nine batches, so most of their time passes before the first token.
+    assert record.metrics.ttft_p99_ms > record.metrics.latency_p99_ms / 2
+    assert record.metrics.output_tokens_per_s == pytest.approx(2 * record.metrics.throughput_per_s)
+    assert "tokens_per_s" not in record.metrics
+    assert {"TTFT p99", "p99 ms"} <= set(rank([record]).groups[0].table()[0])
+
+
+@pytest.mark.parametrize(
+    ("scenario", "latencies", "first_ns"),
+    [("server", [100, 90, 70], [40, 30, 50]), ("multi_stream", [110], [50, 50, 70]), ("offline", [], [20, 20, 10])],
+)
+def test_a_first_token_is_timed_from_where_the_latency_starts(scenario, latencies, first_ns):
+    # On two streams, the later call ends first.
+    calls = [Served(range(2, 3), 150, 180, [[160, 175]]), Served(range(2), 120, 200, [[140, 195]] * 2)]
+    times = token_times(calls, latencies, LoadPlan(scenario, TimingPlan(1, 0, 1, 1, 2), 3, 0, Path()), 4)
+    assert (times.first_ns, times.between_ns) == (first_ns, [55, 55, 15])
 
 
 def test_a_failing_call_ends_the_test(net):

@@ -4,10 +4,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pipeline.build.graph import Graph
 from pipeline.jobs.load.requests import Requests
+
+
+class Served(NamedTuple):
+    """One call."""
+
+    #: Its rows, counted in their order of arrival.
+    rows: range
+    start_ns: int
+    end_ns: int
+    #: If it generated text: for each row, the clock at each token.
+    tokens_ns: Sequence[Sequence[int]]
 
 
 class Batcher:
@@ -22,8 +33,8 @@ class Batcher:
         self._is_open = True
         self._error: Exception | None = None
         self._threads = [threading.Thread(target=self._serve, args=(graph,), daemon=True) for graph in graphs]
-        #: Each call's rows and nanoseconds.
-        self.calls: list[tuple[int, int]] = []
+        self._taken = 0
+        self.calls: list[Served] = []
 
     def issue(self, samples: Sequence[Any]) -> None:
         with self._changed:
@@ -51,13 +62,16 @@ class Batcher:
                 if not self._waiting:
                     return
                 batch = [self._waiting.popleft() for _ in range(min(self._most, len(self._waiting)))]
+                rows = range(self._taken, self._taken + len(batch))
+                self._taken = rows.stop
             start = time.perf_counter_ns()
+            made: object = None
             try:
                 if not self._error:
-                    self._requests.run(graph, [sample.index for sample in batch])
+                    made = self._requests.run(graph, [sample.index for sample in batch])
             except Exception as error:
                 # LoadGen would wait for ever for a sample with no answer.
                 self._error = error
-            took = time.perf_counter_ns() - start
+            end = time.perf_counter_ns()
             self._complete(batch)
-            self.calls.append((len(batch), took))
+            self.calls.append(Served(rows, start, end, made if isinstance(made, list) else ()))

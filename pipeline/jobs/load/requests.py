@@ -1,6 +1,6 @@
 """The rows that LoadGen asks for by number, and how several of them become one call."""
 
-from collections import deque
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -53,9 +53,15 @@ class TextRequests:
     rows: list[Sequence[int]]
     options: Options
 
-    def run(self, graph: Graph, numbers: Sequence[int]) -> None:
+    def run(self, graph: Graph, numbers: Sequence[int]) -> list[list[int]]:
+        """For each row, the clock as each of its tokens arrived."""
         assert isinstance(graph, TextGraph)
-        deque(graph.steps(request_for([self.rows[number] for number in numbers], self.options)), maxlen=0)
+        readings: list[list[int]] = [[] for _ in numbers]
+        for step in graph.steps(request_for([self.rows[number] for number in numbers], self.options)):
+            now = time.perf_counter_ns()
+            for row in step:
+                readings[row].append(now)
+        return readings
 
     def answers(self, graph: Graph) -> Answers:
         assert isinstance(graph, TextGraph)

@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.build.graph import Graph
-from pipeline.jobs.load.batcher import Batcher
+from pipeline.jobs.load.batcher import Batcher, Served
 from pipeline.jobs.load.requests import Requests, TensorRequests, TextRequests
 from pipeline.jobs.meter import DeviceMeter
-from pipeline.jobs.timing import Repeat, TimingPlan, repeat_of, time_calls
+from pipeline.jobs.timing import Repeat, TimingPlan, TokenTimes, repeat_of, time_calls
 from pipeline.jobs.usage import OtherWork
 from pipeline.runs.child import end_start_up
 from pipeline.runs.messages import wait_for_quiet
@@ -84,14 +84,36 @@ def measure_load(build: Build, requests: Requests, plan: LoadPlan) -> Trial:
         with Batcher(graphs, requests, plan.rows_per_call, loadgen.complete) as batcher, meter, other_work:
             loadgen.run_test(plan.scenario, settings, len(requests.rows), batcher.issue, plan.folder)
         logged = loadgen.read_logs(plan.folder)
-        sizes, call_ns = zip(*batcher.calls, strict=True)
+        call_ns = [call.end_ns - call.start_ns for call in batcher.calls]
         # Offline, all rows arrive at once, so a row's wait says only where it stood in the queue.
-        latencies = list(call_ns) if plan.scenario == "offline" else logged.latencies_ns
+        latencies = call_ns if plan.scenario == "offline" else logged.latencies_ns
         timed = latencies, logged.wall_ns, other_work.cores()
         repeat = repeat_of(graphs, timed, meter, opened - start, first_call_ns, answers)
+    if isinstance(requests, TextRequests):
+        repeat = replace(repeat, tokens=token_times(batcher.calls, latencies, plan, len(requests.rows[0])))
     behind_ns = logged.wall_ns - logged.arrivals_ns - 2 * max(call_ns)
     keeps_up = plan.scenario != "server" or behind_ns <= (1 - KEEPS_UP) * logged.wall_ns
-    return Trial(repeat, logged.valid, logged.reasons, keeps_up, sum(sizes) / len(sizes))
+    mean_batch = sum(len(call.rows) for call in batcher.calls) / len(batcher.calls)
+    return Trial(repeat, logged.valid, logged.reasons, keeps_up, mean_batch)
+
+
+def token_times(calls: Sequence[Served], latencies: Sequence[int], plan: LoadPlan, prompt_tokens: int) -> TokenTimes:
+    """A query's first token is timed from where its latency starts.
+
+    LoadGen can time first tokens itself, but its verdict would then be on those, and no longer on the whole reply.
+    """
+    served = sorted(((row, call) for call in calls for row in call.rows), key=lambda pair: pair[0])
+    first_ns, between_ns, size = [], [], plan.rows_per_sample
+    for row, call in served:
+        if plan.scenario == "offline":
+            arrival = call.start_ns
+        else:
+            query = row // size
+            arrival = max(each.end_ns for _, each in served[query * size : (query + 1) * size]) - latencies[query]
+        readings = call.tokens_ns[row - call.rows.start]
+        first_ns.append(readings[0] - arrival)
+        between_ns += [later - earlier for earlier, later in itertools.pairwise(readings)]
+    return TokenTimes(prompt_tokens, plan.timing.streams, first_ns, between_ns, by_row=True)
 
 
 def _warm_up(build: Build, graphs: Sequence[Graph], requests: Requests, plan: LoadPlan) -> float:
