@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from pipeline.cache.digest import file_digest
 from pipeline.data.dataset import IMAGE_COLUMNS, Dataset
@@ -80,7 +81,7 @@ class ImageEncoder:
 
     def _sources(self, rows: Rows) -> list[Path | bytes]:
         """Paths, relative to the manifest; or the bytes themselves, as Parquet data sets hold them."""
-        if self._holds_bytes(rows):
+        if self._holds_bytes(rows.table.schema):
             cells = rows.values(self.column)
             return [(cell.get("bytes") if isinstance(cell, dict) else cell) or b"" for cell in cells]
         names = rows.texts(self.column, LONGEST_PATH)
@@ -92,7 +93,8 @@ class ImageEncoder:
         return [self.copies / copy_name(uri) if uri else _resolve(rows.folder, name) for name, uri in pairs]
 
     def _with_copies(self, data: Dataset) -> "ImageEncoder":
-        if not (uris := {uri for rows in data.windows() for uri in self._uris(rows) if uri}):
+        windows = () if self._holds_bytes(data.schema) else data.windows()
+        if not (uris := {uri for rows in windows for uri in self._uris(rows) if uri}):
             return self
         from pipeline.data.object_copies import local_copies
 
@@ -100,15 +102,15 @@ class ImageEncoder:
 
     def _uris(self, rows: Rows) -> list[str | None]:
         """The object that each row names, if it names one."""
-        names = [] if self._holds_bytes(rows) else list(map(_tidy, rows.texts(self.column, LONGEST_PATH)))
+        names = [] if self._holds_bytes(rows.table.schema) else list(map(_tidy, rows.texts(self.column, LONGEST_PATH)))
         if not (names and (rows.origin or any(map(is_uri, names)))):
             return [None] * len(rows)
         from pipeline.data.objects import object_named
 
         return [object_named(name, rows.origin) if name else None for name in names]
 
-    def _holds_bytes(self, rows: Rows) -> bool:
-        return "binary" in str(rows.table.field(self.column).type)
+    def _holds_bytes(self, schema: pa.Schema) -> bool:
+        return "binary" in str(schema.field(self.column).type)
 
 
 def _resolve(folder: Path, name: str) -> Path:

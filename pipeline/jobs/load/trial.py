@@ -102,15 +102,11 @@ def token_times(calls: Sequence[Served], latencies: Sequence[int], plan: LoadPla
 
     LoadGen can time first tokens itself, but its verdict would then be on those, and no longer on the whole reply.
     """
-    served = sorted(((row, call) for call in calls for row in call.rows), key=lambda pair: pair[0])
+    rows = [(call, readings) for call in sorted(calls, key=lambda call: call.rows.start) for readings in call.tokens_ns]
     first_ns, between_ns, size = [], [], plan.rows_per_sample
-    for row, call in served:
-        if plan.scenario == "offline":
-            arrival = call.start_ns
-        else:
-            query = row // size
-            arrival = max(each.end_ns for _, each in served[query * size : (query + 1) * size]) - latencies[query]
-        readings = call.tokens_ns[row - call.rows.start]
+    answered = [max(call.end_ns for call, _ in rows[start : start + size]) for start in range(0, len(rows), size)]
+    for row, (call, readings) in enumerate(rows):
+        arrival = call.start_ns if plan.scenario == "offline" else answered[row // size] - latencies[row // size]
         first_ns.append(readings[0] - arrival)
         between_ns += [later - earlier for earlier, later in itertools.pairwise(readings)]
     return TokenTimes(prompt_tokens, plan.timing.streams, first_ns, between_ns, by_row=True)
