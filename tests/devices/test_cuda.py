@@ -1,5 +1,7 @@
 """These need an NVIDIA GPU, and each engine's CUDA build."""
 
+import ctypes.util
+import json
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,15 @@ import pipeline
 from pipeline import CUDAExecutionProvider, Device, GraphBuilder, PipelineError, RunError, read_model
 from pipeline.devices.nvidia import cards
 from pipeline.sources.python import PythonSource
-from tests.makers import BRIEF, predict, records, save_onnx
+from tests.language import PROMPTS, from_transformers
+from tests.makers import BRIEF, photo, predict, records, save_onnx, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not cards(), reason="no NVIDIA GPU")]
 
 SENTENCES = Path(pipeline.__file__).parent / "tasks/sentences.txt"
 ORT_GRAPHS = "engine.providers=[{name:CUDAExecutionProvider,enable_cuda_graph:true}]"
+TENSORRT = "engine.providers=[TensorrtExecutionProvider,CUDAExecutionProvider]"
+HAS_TENSORRT = bool(ctypes.util.find_library("nvinfer"))
 
 
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime", "xla"])
@@ -41,7 +46,13 @@ def test_the_record_names_the_card_and_what_it_took(command, bert, engine):
         ["engine=torch", "engine.options.pin_memory=false"],
         ["engine=torch_compile", "engine.options.mode=reduce-overhead"],
         ["engine=onnxruntime", "streams=2", "threads=2"],
+        ["engine=onnxruntime", "engine.options.io_binding=false"],
+        ["engine=onnxruntime", "engine.options.fusion=on"],
         ["engine=onnxruntime", ORT_GRAPHS],
+        ["engine=onnxruntime", ORT_GRAPHS, "engine.options.buckets=false"],
+        pytest.param(
+            ["engine=onnxruntime", TENSORRT], marks=pytest.mark.skipif(not HAS_TENSORRT, reason="no TensorRT")
+        ),
         ["engine=xla"],
     ],
     ids=" ".join,
@@ -103,3 +114,61 @@ def test_onnxruntime_replays_a_graph_with_new_inputs():
     graph = GraphBuilder("onnxruntime").with_providers(providers).build_from_files("net.onnx")
     for value, rows in enumerate([2, 2, 2, 5, 2, 5, 7]):
         np.testing.assert_array_equal(graph.run({"x": np.full((rows, 4), value)})["y"], np.full((rows, 4), 2 * value))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        *(f"cudnn_conv_algo_search:{search}" for search in ("EXHAUSTIVE", "HEURISTIC", "DEFAULT")),
+        *(f"arena_extend_strategy:{strategy}" for strategy in ("kNextPowerOfTwo", "kSameAsRequested")),
+        "enable_cuda_graph:true",
+    ],
+)
+def test_no_provider_option_changes_a_convolutions_answers(resnet, option):
+    Path("photos").mkdir()
+    for seed in range(7):
+        photo(seed).save(f"photos/{seed}.png")
+    expected = predict(resnet, "photos", "engine=torch")[0]
+    provider = f"engine.providers=[{{name:CUDAExecutionProvider,{option}}}]"
+    found, record = predict(resnet, "photos", "device=cuda", "engine=onnxruntime", provider, "batch_size=3")
+    assert found["prediction"] == expected["prediction"]
+    np.testing.assert_allclose(found["score"], expected["score"], atol=1e-5)
+    assert record.engine.placement["CUDAExecutionProvider"] > 10
+
+
+def test_the_runtime_takes_each_provider_option(net):
+    asked = CUDAExecutionProvider(0, 2**30, "kSameAsRequested", "HEURISTIC", True, True).build()
+    with GraphBuilder("onnxruntime").with_providers([asked]).build_from_files(net) as graph:
+        taken = graph._session._runtime.get_provider_options()[asked.name]
+    assert {key: taken[key] for key in asked.options} == asked.options
+
+
+@pytest.mark.skipif(HAS_TENSORRT, reason="TensorRT is installed")
+def test_without_its_libraries_tensorrt_is_refused_and_cuda_does_not_stand_in(command, quick):
+    assert "TensorRT" in command(*quick, "engine=onnxruntime", TENSORRT, "tracking=none", expect=2).stderr
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_a_ray_worker_runs_on_the_card(command, bert, engine):
+    job = ["model=files", f"model.path={bert}", "job=predict", f"data.path={SENTENCES}", "job.output=ray.parquet"]
+    command(*job, "device=cuda", f"engine={engine}", "job.executor=ray", "tracking=none")
+    (record,) = records()
+    assert len(record.workers) == len(cards())
+    assert engine == "torch" or record.engine.placement["CUDAExecutionProvider"] > 10
+    expected = predict(bert, SENTENCES, "engine=torch")[0]["embedding"]
+    np.testing.assert_allclose(pq.read_table("ray.parquet")["embedding"].to_pylist(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime_genai"])
+def test_generation_gives_transformers_text_and_a_seed_gives_the_cpus(llama, engine):
+    prompts = write("in.jsonl", "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
+    on_cuda, sampled = ["device=cuda", f"engine={engine}"], ["task.temperature=0.9", "task.max_new_tokens=24"]
+    columns, record = predict(llama, prompts, *on_cuda, "task.max_new_tokens=24")
+    assert record.device.resolved == "cuda:0"
+    assert columns["prediction"] == from_transformers(llama, PROMPTS, 24)
+    assert predict(llama, prompts, *on_cuda, *sampled)[0] == predict(llama, prompts, "engine=torch", *sampled)[0]
+
+
+def test_with_nothing_chosen_a_run_takes_the_card(quick):
+    record = pipeline.run([*quick, "tracking=none"])
+    assert (record.device.resolved, record.engine.name) == ("cuda:0", "onnxruntime")
