@@ -137,6 +137,8 @@ class DataConfig:
     sheet: str | None = None
     #: Whether a gap in a column of numbers goes to the model as NaN, rather than fail its row.
     gaps_as_nan: bool | None = None
+    #: The column whose equal values mark the rows that are ranked together, such as a query's id.
+    group: str | None = None
 
 
 @dataclass

@@ -95,6 +95,17 @@ class Task(ABC):
         return False
 
     @classmethod
+    def suits(cls, config: Mapping[str, Any]) -> bool:
+        """Whether a transformers model with this config.json is for this task. It is asked before any weights come."""
+        return False
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:  # noqa: B027 - optional
+        """Before any weights come, refuse a missing column or a label that cannot be scored.
+
+        `config` is the model's config.json. Not every source calls this, so `prepare` refuses the same.
+        """
+
+    @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
         """A warning that says why `task=auto` should pass over this task, though the model matches it."""
         return None

@@ -17,7 +17,13 @@ TASKS = (
     "speak",
     "generate",
     "classify_image",
+    "detect_objects",
+    "embed_image",
     "embed",
+    "rerank",
+    "classify_tokens",
+    "answer_question",
+    "classify_zero_shot",
     "classify_text",
     # It matches any model, so it stays last.
     "tensors",

@@ -1,0 +1,1 @@
+_target_: pipeline.tasks.answer_question.AnswerQuestion

@@ -1,0 +1,1 @@
+_target_: pipeline.tasks.classify_tokens.ClassifyTokens

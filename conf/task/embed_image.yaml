@@ -1,0 +1,1 @@
+_target_: pipeline.tasks.embed_image.EmbedImage

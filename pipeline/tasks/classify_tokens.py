@@ -1,0 +1,7 @@
+"""Not built yet."""
+
+from pipeline.tasks.base import Task
+
+
+class ClassifyTokens(Task):
+    name = "classify_tokens"

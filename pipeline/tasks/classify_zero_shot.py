@@ -1,0 +1,7 @@
+"""Not built yet."""
+
+from pipeline.tasks.base import Task
+
+
+class ClassifyZeroShot(Task):
+    name = "classify_zero_shot"
