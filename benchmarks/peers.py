@@ -1,4 +1,4 @@
-"""Us and the peers, in turn, on the same rows and cores. Prints the table in docs/performance.md.
+"""Us and the peers, in turn, on the same rows and cores. Prints the tables in docs/performance.md.
 
     python benchmarks/peers.py DATA [--rounds N] [--only WORD ...]
 
@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+from task_peers import HEADER, measure_task, task_works
 
 import pipeline
 from pipeline.devices.cpu import cpu_name, usable_cores
@@ -176,12 +177,21 @@ def main() -> None:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
     print(f"{cpu_name()}, {usable_cores()} cores; median (range) of {flags.rounds} alternating rounds.")
-    print(matrix_ceiling(flags.data / "stsb/sentences.csv"), end="\n\n")
-    print("| Work | Peer | ONNX Runtime (default) | OpenVINO | Same answers |\n|---|---|---|---|---|")
+    data = flags.data.absolute()
     with tempfile.TemporaryDirectory() as folder:
-        for work in works(flags.data.absolute(), Path(folder)):
-            if any(word in work.name for word in flags.only):
-                measure(work, flags.rounds, Path(folder))
+        usual, others = (
+            [work for work in listed(data, Path(folder)) if any(word in work.name for word in flags.only)]
+            for listed in (works, task_works)
+        )
+        if usual:
+            print(matrix_ceiling(data / "stsb/sentences.csv"), end="\n\n")
+            print("| Work | Peer | ONNX Runtime (default) | OpenVINO | Same answers |\n|---|---|---|---|---|")
+        for work in usual:
+            measure(work, flags.rounds, Path(folder))
+        if others:
+            print(f"\n{HEADER}")
+        for other in others:
+            measure_task(other, flags.rounds, Path(folder))
 
 
 if __name__ == "__main__":
