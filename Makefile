@@ -91,7 +91,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.installed-all: .venv/.installed
-	$(INSTALL) --editable ".[dev,openvino,xla,genai,mlx,ctranslate2,whisper,piper,ray,launchers,server,loadgen,benchmarks,browser,s3-mock]"
+	$(INSTALL) --editable ".[dev,openvino,xla,genai,mlx,ctranslate2,whisper,piper,scores,ray,launchers,server,loadgen,benchmarks,browser,s3-mock]"
 	$(KEEP_GPU_WHEEL)
 	@touch $@
 
