@@ -25,6 +25,9 @@ UNSET_TASK_OPTION = re.compile(r"task\.(top_k=1|\w+=null)")
 # Names that are not ours to choose, such as the input `input.1` or `serving/x:0`.
 ODD_MAPPING = r"(?P<mapping>data\.(shapes|dtypes|inputs)|engine\S*\.config_entries)"
 ODD_ENTRY = re.compile(rf"{ODD_MAPPING}\.(?P<name>.*[.:/].*)")
+# One of several values: in quotes, a list, or else all up to the next comma.
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+ITEM = re.compile(rf"(?:^|,)\s*(?:({QUOTED})|(\[(?:{QUOTED}|[^\[\]])*\])|([^,]*?))\s*(?=,|\Z)", re.DOTALL)
 
 
 def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
@@ -52,6 +55,8 @@ def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
 
 def prepare_value(key: str, value: str, sweeping: bool) -> str:
     """The value in Hydra's grammar, such that a key that holds text gets the text that was typed."""
+    # A template's commas are its own. Several templates each take Hydra's quotes.
+    sweeping = sweeping and key != "task.template"
     lenient = value if _parse(f"key={value}") else _quote_leniently(value, sweeping)
     found = _parsed(key, "key", lenient).value()
     has_brackets = isinstance(found, list | dict) and is_one_text(key)
@@ -104,10 +109,16 @@ def _parsed(name: str, key: str, value: str) -> Override:
 
 def _quote_leniently(value: str, sweeping: bool) -> str:
     """Quote a value such as a path, since Hydra's grammar has no room for `=`, brackets or non-ASCII in a bare one."""
-    if value.startswith("[") and value.endswith("]"):
-        return "[" + _quote_leniently(value[1:-1], sweeping=True) + "]"
-    parts = [part.strip() for part in value.split(",")] if sweeping and "," in value else [value]
-    return ",".join(map(to_override_value, parts))
+    items = ITEM.findall(value) if sweeping and "," in value else []
+    if value.startswith("[") and value.endswith("]") and not (len(items) > 1 and all(each[1] for each in items)):
+        return f"[{_each_quoted(ITEM.findall(value[1:-1]))}]"
+    if items:
+        return ",".join(_quote_leniently(each[1], False) if each[1] else _each_quoted([each]) for each in items)
+    return to_override_value(value)
+
+
+def _each_quoted(items: Sequence[tuple[str, str, str]]) -> str:
+    return ",".join(quoted or to_override_value(listed or bare) for quoted, listed, bare in items)
 
 
 def without_secrets(key: str, value: str, vault: Vault) -> str:

@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.grammar.gen.OverrideLexer import CommonTokenStream, InputStream, OverrideLexer  # type: ignore[attr-defined]
 from hydra.grammar.gen.OverrideParser import OverrideParser
 
-from pipeline.config.text_keys import child_key, stays_text
+from pipeline.config.text_keys import child_key, lists_words, stays_text
 
 #: Hydra's functions whose arguments are numbers whatever the key.
 NUMERIC_FUNCTIONS = ("range", "interval", "int", "float", "bool")
@@ -49,6 +49,9 @@ def _misread(node: Any, key: str) -> Iterator[Any]:
         token, *others = (child.symbol for child in node.children if child.symbol.type != OverrideLexer.WS)
         is_converted = not others and token.type in (OverrideLexer.INT, OverrideLexer.FLOAT, OverrideLexer.BOOL)
         if is_converted and stays_text(key, token.text, OverridesParser.create().parse_rule(token.text, "primitive")):
+            yield token
+        is_listed = isinstance(node.parentCtx.parentCtx, OverrideParser.ListContainerContext)
+        if not others and token.type == OverrideLexer.NULL and is_listed and lists_words(key):
             yield token
     elif not (isinstance(node, OverrideParser.FunctionContext) and node.getChild(0).getText() in NUMERIC_FUNCTIONS):
         if isinstance(node, OverrideParser.DictKeyValuePairContext):

@@ -13,6 +13,8 @@ TEXTS = re.compile(
     r"model\.path|data\.(column|sheet|inputs\..+)|task\.(stop|outputs|choices|labels)|stages\.[^.]+\.before|"
     + "|".join([*GROUP_SCHEMAS, "experiment", r"defaults(\..+)?"])
 )
+#: Lists of a user's own words, in which even `null` is one.
+WORD_LISTS = ("task.choices", "task.labels")
 #: Mappings whose own keys are names.
 NAMED_ENTRIES = ("data.shapes", "data.dtypes", "data.inputs", "tracking.tags", "stages")
 #: What leads up to a key where a sweep sets it, and an override's prefix.
@@ -25,6 +27,10 @@ def is_one_text(key: str) -> bool:
 
 def is_text(key: str) -> bool:
     return is_one_text(key) or bool(TEXTS.fullmatch(_bare(key)))
+
+
+def lists_words(key: str) -> bool:
+    return _bare(key) in WORD_LISTS
 
 
 def stays_text(key: str, typed: str, value: object) -> bool:

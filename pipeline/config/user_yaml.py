@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.text_keys import NAMED_ENTRIES, child_key, stays_text
+from pipeline.config.text_keys import NAMED_ENTRIES, child_key, lists_words, stays_text
 from pipeline.config.yaml_limits import check_shape
 from pipeline.errors import RequestError, brief
 
@@ -23,7 +23,7 @@ PACKAGE = re.compile(r"^(?:---)?[ \t]*#[ \t]*@package[ \t]+(\S+)[ \t]*(?:#.*)?$"
 
 @dataclass(frozen=True)
 class Scalar:
-    """A number or a boolean, with the text that spelt it."""
+    """A number, a boolean or null, with the text that spelt it."""
 
     value: Any
     typed: str
@@ -67,13 +67,15 @@ class UserConfigSource(FileConfigSource):
 def _read(text: str, file: Path) -> dict[Any, Any]:
     check_shape(text, file)
     loader = get_yaml_loader()
-    for tag in (f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool")):
+    for tag in (f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "null")):
         loader.add_constructor(tag, _scalar)
     tree = yaml.load(text, loader)
-    if not isinstance(tree, dict | None):
+    if tree is None or (isinstance(tree, Scalar) and tree.value is None):
+        return {}
+    if not isinstance(tree, dict):
         found = "a list" if isinstance(tree, list) else "one value"
         raise RequestError(f"{file} holds {found}. A config is a mapping of keys to values.")
-    return tree or {}
+    return tree
 
 
 def _scalar(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> Scalar:
@@ -92,7 +94,7 @@ def _settled(tree: Any, key: str) -> Any:
         names = ((n.typed if key in NAMED_ENTRIES else n.value) if isinstance(n, Scalar) else n for n in tree)
         return {name: _settled(child, child_key(key, name)) for name, child in zip(names, tree.values(), strict=True)}
     if isinstance(tree, list | tuple):
-        return [_settled(child, key) for child in tree]
+        return [each.typed if isinstance(each, Scalar) and lists_words(key) else _settled(each, key) for each in tree]
     if isinstance(tree, Scalar):
-        return tree.typed if stays_text(key, tree.typed, tree.value) else tree.value
+        return tree.typed if tree.value is not None and stays_text(key, tree.typed, tree.value) else tree.value
     return tree

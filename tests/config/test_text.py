@@ -1,7 +1,7 @@
 """A path, a name or a revision is the text that was typed."""
 
 import pkgutil
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import pytest
@@ -89,6 +89,45 @@ def test_in_any_form(override, value):
     assert parsed(override).value() == value
 
 
+@pytest.mark.parametrize("sweeping", [False, True])
+@pytest.mark.parametrize(
+    "text",
+    ["{subject}: {body}", "{text}", "{a:b}", "[{a}] [{b}]", "Hi, {name}, it's {a} = '{b}'", "{a}\\n{{b}}\\", "{é}\n"],
+)
+def test_a_template_is_what_the_shell_passes_on(text, sweeping):
+    assert parsed(f"task.template={text}", sweeping).value() == text
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("[yes,no,1.10]", ["yes", "no", "1.10"]),
+        ("[true, Null, 1_0, inf]", ["true", "Null", "1_0", "inf"]),
+        ("[can't log in, sport (live), C#, null]", ["can't log in", "sport (live)", "C#", "null"]),
+        ("""['a, b',café, "it's, so", [c]]""", ["a, b", "café", "it's, so", "[c]"]),
+        ("[café]", ["café"]),
+        ("null", None),
+    ],
+)
+def test_labels_and_choices_are_words(typed, words):
+    for key, sweeping in (("task.labels", False), ("task.choices", True)):
+        assert parsed(f"{key}={typed}", sweeping).value() == words
+
+
+def test_lists_of_words_in_a_grid():
+    choices = parsed("task.labels=[é,1.10],[no,d]", True).sweep_string_iterator()
+    assert [parsed(f"task.labels={choice}").value() for choice in choices] == [["é", "1.10"], ["no", "d"]]
+
+
+def test_words_in_yaml():
+    task = "{_target_: own.Task, labels: [yes, no, 1.10, null, 010], choices: null, template: '{a}: {b}'}"
+    write("mine/task/own.yaml", task)
+    write("mine/experiment/empty.yaml", "# @package _global_\n---\n")
+    config = flat("task=own", "experiment=empty", config_dir="mine")
+    assert config["task.labels"] == ["yes", "no", "1.10", "null", "010"]
+    assert (config["task.choices"], config["task.template"]) == (None, "{a}: {b}")
+
+
 @pytest.mark.parametrize("values", ["1.10,2026_01", "choice(1.10, 2026_01)", "sort(2026_01,1.10,reverse=false)"])
 def test_in_a_grid(values):
     with Composer([f"data.path={values}"], sweeping=True) as composer:
@@ -103,7 +142,8 @@ def test_a_range_is_still_numbers():
 
 def test_every_text_option_of_a_task_is_known():
     for name in task_keys().keys() - {"auto"}:
-        for option in fields(pkgutil.resolve_name(bundled_target("task", name))):
+        kind = pkgutil.resolve_name(bundled_target("task", name))
+        for option in fields(kind) if is_dataclass(kind) else ():
             if option.type in (str, str | None) and option.name in task_keys()[name]:
                 assert is_one_text(f"task.{option.name}"), "Add it to TASK_TEXTS."
 
