@@ -37,6 +37,8 @@ class Parity:
     order: float | None = None
     #: For transcripts, the character error rate against the source's.
     cer: float | None = None
+    #: What `agreement` counts, where that is not the top class: "entities", for example.
+    agrees_on: str | None = None
 
     def shortfall(self, limits: ParityConfig, is_reduced: bool = False) -> str | None:
         """How this misses the limit that applies to it, if it does."""
@@ -47,7 +49,8 @@ class Parity:
             return cer_shortfall(self.cer, limits, is_reduced)
         least = CLASSIFIER_AGREEMENT if limits.min_agreement is None else limits.min_agreement
         if is_reduced and self.agreement is not None and self.agreement < least:
-            return f"top-1 agreement is {self.agreement:.3f}, and parity.min_agreement is {least:g}"
+            figure = f"agreement on {self.agrees_on}" if self.agrees_on else "top-1 agreement"
+            return f"{figure} is {self.agreement:.3f}, and parity.min_agreement is {least:g}"
         if is_reduced and self.order is not None and self.order < least:
             return f"{self.order:.3f} of the pairs of rows keep their order, and parity.min_agreement is {least:g}"
         if is_reduced and (self.agreement is None or self.order is not None) and self.cosine < limits.min_cosine:

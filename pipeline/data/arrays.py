@@ -3,7 +3,7 @@
 import functools
 import math
 from array import array as packed
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +33,18 @@ def text_column(texts: Sequence[str]) -> pa.Array:
     encoded = [text.encode() for text in texts]
     offsets = pa.py_buffer(packed("i", accumulate(map(len, encoded), initial=0)))
     return pa.Array.from_buffers(pa.string(), len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
+
+
+def records_column(counts: Sequence[int], fields: Mapping[str, NDArray[Any]]) -> pa.Array:
+    """A list of structs for each row. `fields` hold the structs of all rows, and `counts` how many each row has."""
+    records = pa.StructArray.from_arrays([to_arrow(values) for values in fields.values()], list(fields))
+    return pa.ListArray.from_arrays(to_arrow(np.cumsum([0, *counts], dtype=np.int32)), records)
+
+
+def nullable_integers(values: Sequence[int | None]) -> pa.Array:
+    is_valid = to_arrow(np.array([value is not None for value in values], bool))
+    numbers = pa.py_buffer(np.array([value or 0 for value in values], np.int64))
+    return pa.Array.from_buffers(pa.int64(), len(values), [is_valid.buffers()[1], numbers])
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:

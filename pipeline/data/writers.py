@@ -91,6 +91,8 @@ def _python_rows(table: pa.Table) -> Iterable[tuple[Any, ...]]:
 def _with_floats_as(kind: pa.DataType, replacement: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
         return pa.list_(_with_floats_as(kind.value_type, replacement))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_floats_as(field.type, replacement)) for field in kind])
     return replacement if kind == pa.float32() else kind
 
 

@@ -37,7 +37,9 @@ def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:
     build = context.build
     threads = build.target.threads // context.record.engine.streams
     build = replace(build, target=replace(build.target, threads=threads))
-    calls = list(islice(cycle(batches), PROFILED_CALLS))
+    # A name that starts with a colon is the task's own, and no input of the graph.
+    tensors = [{name: x for name, x in feeds.items() if not name.startswith(":")} for feeds in batches]
+    calls = list(islice(cycle(tensors), PROFILED_CALLS))
     operators = in_fresh_process(_profile, build, calls, context.folder / TRACE_NAME, threads=threads)
     context.record.profile.update(trace=TRACE_NAME, operators=sections(operators))
 

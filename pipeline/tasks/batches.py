@@ -33,6 +33,8 @@ class Encoded:
     #: Only rows with equal keys can share a batch; None lets any.
     groups: Sequence[Hashable] | None = None
     truncated: NDArray[np.bool_] | None = None
+    #: Where a row may be of any length: the same rows cut short, so that a long one costs a check no more.
+    excerpts: "Callable[[], Encoded] | None" = None
 
 
 @dataclass(frozen=True)

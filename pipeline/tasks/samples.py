@@ -34,6 +34,10 @@ class _EncodedRows:
     def __init__(self, task: Task, rows: Rows) -> None:
         self.rows, self.encoded = rows, task.encode(rows)
 
+    @cached_property
+    def checked(self) -> Encoded:
+        return self.encoded.excerpts() if self.encoded.excerpts else self.encoded
+
     def readable(self, positions: Sequence[int]) -> list[int]:
         """Those of the rows that give tensors. A broken image shows only when it is opened; the job reports it."""
         for position in (position for position in positions if position not in self.rows.problems):
@@ -76,18 +80,21 @@ class TaskSamples(Samples):
 
     def calibration(self) -> list[Arrays]:
         chosen = self._first.readable(self._shuffled[: self._calibration_rows]) if self.data else []
-        return [filled(self._first.encoded.feeds(np.array([p])), self.fixed_rows) for p in chosen]
+        return [filled(self._first.checked.feeds(np.array([p])), self.fixed_rows) for p in chosen]
 
     def checks(self, rows: int, device: Device, calibrated: bool) -> list[Arrays]:
         count, start = max(rows, self.batch_size or 0), self._calibration_rows if calibrated else 0
         left_out = set(self._shuffled[:start])
         drawn = [row for row in self._drawn if row.first not in left_out][:count]
         parts = [_EncodedRows(self.task, joined) for joined in _joined(drawn)]
-        chosen = [(part.encoded, positions) for part in parts if (positions := part.readable(range(len(part.rows))))]
+        chosen = [(part.checked, positions) for part in parts if (positions := part.readable(range(len(part.rows))))]
         if not chosen:
             if not (positions := self._first.readable(self._shuffled[start : start + count])):
                 raise self._nothing_to_run()
-            chosen = [(self._first.encoded, positions)]
+            chosen = [(self._first.checked, positions)]
+        return self._batches(chosen, device)
+
+    def _batches(self, chosen: Sequence[tuple[Encoded, Sequence[int]]], device: Device) -> list[Arrays]:
         if self.batch_size:
             return [batch for each in chosen for batch in _exact_batches(*each, self.batch_size)]
         batching = self.task.batching(self.weights, device, self.max_rows, self.fixed_rows)
