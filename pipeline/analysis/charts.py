@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pipeline.analysis.figures import AUDIO_RATE, DECODE_RATE, FIRST_TOKEN, LATENCY, THROUGHPUT
+from pipeline.analysis.figures import AUDIO_RATE, DECODE_RATE, FIRST_TOKEN, LATENCY, SCORES, THROUGHPUT
 from pipeline.analysis.labels import PHASE, describe
 from pipeline.analysis.ranking import Report, Row
 from pipeline.errors import RequestError
@@ -96,9 +96,9 @@ def _front(rows: Sequence[Row], styles: _Styles) -> Chart:
 def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
     timed = _having(rows, THROUGHPUT)
     parities = [row.run.build.get("parity", {}) for row in timed]
-    if labelled := _having(timed, "accuracy"):
-        timed, title, note = labelled, "accuracy", "Against the labels in the data."
-        values = [row.run.metrics.accuracy for row in timed]
+    if score := next((name for name in SCORES if _having(timed, name)), None):
+        timed, title, note = _having(timed, score), SCORES[score], "Against the labels in the data."
+        values = [row.run.metrics[score] for row in timed]
     else:
         key = "agreement" if any("agreement" in parity for parity in parities) else "cosine"
         pairs = [(row, parity) for row, parity in zip(timed, parities, strict=True) if key in parity or not parity]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline.analysis.figures import AUDIO_RATE, Ratio, process_costs, ratio_of, speed_metric
+from pipeline.analysis.figures import AUDIO_RATE, SCORES, Ratio, process_costs, ratio_of, speed_metric
 from pipeline.analysis.labels import Labels, describe
 from pipeline.analysis.text import SETTINGS, one_line, shown, times_tokens
 from pipeline.config.settings import leaves, settings_of
@@ -71,6 +71,15 @@ class Case:
         """NEW's time over BASE's."""
         return self.paired or ratio_of(*reversed(self.costs))
 
+    @property
+    def changed_scores(self) -> list[Difference]:
+        """The scores against labels that both sides have, and that differ."""
+        base, new = self.base[-1].metrics, self.new[-1].metrics
+        shared = [name for name in (*SCORES, "wer", "cer") if name in base and name in new]
+        where = f" for {describe(self.labels)}" if self.labels else ""
+        found = (Difference("scores", name + where, f"{base[name]:.5g}", f"{new[name]:.5g}") for name in shared)
+        return [each for each in found if each.base != each.new]
+
 
 @dataclass
 class Comparison:
@@ -90,7 +99,8 @@ class Comparison:
 
     @property
     def differences(self) -> list[Difference]:
-        return differences([(case.base[-1], case.new[-1]) for case in self.cases])
+        found = differences([(case.base[-1], case.new[-1]) for case in self.cases])
+        return [*found, *(each for case in self.cases for each in case.changed_scores)]
 
     @property
     def conclusion(self) -> str:

@@ -11,15 +11,18 @@ from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfin
 from pipeline.analysis.text import ENCODER_S, figure, figures_for, goes_by_tokens, metric, one_line
 from pipeline.records.run import RunRecord
 
+TABLE_SCORES = {name: header for name, header in figures.SCORES.items() if name != "macro_f1"}
 TABLE_FIGURES = (
-    *("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "accuracy", "parity"),
+    *("p50 ms", "p99 ms", "rows/s", "peak MB", "device MB", "mJ/row", "parity"),
+    *TABLE_SCORES.values(),
     *("max load/s", "offered/s", "mean batch", "LoadGen"),
     *("TTFT ms", "TTFT p99", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
     *("audio s/s", "WER"),
 )
 TABLE_METRICS = (
     *(LATENCY, THROUGHPUT, MAX_LOAD, "latency_p99_ms", "peak_rss_mb", "peak_device_mb", "energy_per_row_mj"),
-    *("accuracy", "ttft_ms", "tokens_per_s", "tpot_p99_ms", "token_agreement", "perplexity", AUDIO_RATE, "wer"),
+    *TABLE_SCORES,
+    *("ttft_ms", "tokens_per_s", "tpot_p99_ms", "token_agreement", "perplexity", AUDIO_RATE, "wer"),
 )
 NAMED_TIES = 3
 
