@@ -103,7 +103,8 @@ def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
         key = "agreement" if any("agreement" in parity for parity in parities) else "cosine"
         pairs = [(row, parity) for row, parity in zip(timed, parities, strict=True) if key in parity or not parity]
         timed, values = [row for row, _ in pairs], [parity.get(key, 1.0) for _, parity in pairs]
-        title = {"agreement": "top-1 agreement with the source", "cosine": "mean cosine with the source"}[key]
+        what = " or ".join(sorted({parity.get("agrees_on", "top-1") for _, parity in pairs if parity}))
+        title = {"agreement": f"agreement with the source: {what}", "cosine": "mean cosine with the source"}[key]
         note = "As the gate measured it. A model that ran unconverted is its own source, at 1."
     points = [(row, row.run.metrics[THROUGHPUT], round(v, 5)) for row, v in zip(timed, values, strict=True)]
     vertical = _axis(title) | ({"range": [0.99, 1.001]} if min(values, default=0) > 0.9999 else {})

@@ -75,7 +75,9 @@ def _parity(record: RunRecord) -> str:
         return f"CER {parity.cer:.2%}"
     if record.engine.precision in ("fp32", "fp64"):
         return f"err {parity.max_error:.0e}"
-    return f"top-1 {parity.agreement:.1%}" if "agreement" in parity else f"cos {parity.cosine:.5f}"
+    if "agreement" in parity:
+        return f"{parity.get('agrees_on', 'top-1')} {parity.agreement:.1%}"
+    return f"cos {parity.cosine:.5f}"
 
 
 def _perplexity(record: RunRecord) -> str:
