@@ -1,6 +1,7 @@
 """`task=auto`: the first task in the table that the model's files match."""
 
 import logging
+from dataclasses import is_dataclass
 from typing import Any
 
 from pipeline.config.bundled import task_keys
@@ -23,7 +24,7 @@ class AutoTask:
         self._tasks = bundled_tasks()
         self.files = {pattern for kind in self._tasks for pattern in kind.files}
         # A wrong value is refused before the model is downloaded.
-        for kind in self._tasks:
+        for kind in filter(is_dataclass, self._tasks):
             typed_values(kind, self._options, "task.")
 
     def wants(self, model: Model | None = None) -> Wants:
@@ -40,6 +41,10 @@ class AutoTask:
             if not (objection := run and kind.objection(model, self._options, run)):
                 break
             log.warning("%s", objection)
+        return self.make(kind)
+
+    def make(self, kind: type[Task]) -> Task:
+        """That task with the options given. One that it does not have is refused."""
         own = {key: value for key, value in self._options.items() if key in task_keys()[kind.name]}
         if foreign := [key for key, value in self._options.items() if key not in own and not is_unset(key, value)]:
             raise RequestError(f"task.{foreign[0]} does not apply to the task {kind.name}. Remove it.")
