@@ -195,6 +195,10 @@ class Task(ABC):
         """For the gate: how close a build's answers are to its source's."""
         return compare(expected, actual, origin, self.classifies, ranks=True)
 
+    def shows_enough(self, answers: Sequence[Arrays]) -> bool:
+        """Whether the source's answers to the data give the gate enough to judge. If not, `natural_rows` are added."""
+        return True
+
     def scorer(self, data: Dataset, skip_unknown: bool) -> Scorer:
         """What scores the results against `data.label`. By default accuracy and F1, from the next two methods."""
         return ClassScorer(self, data, skip_unknown)
