@@ -2,6 +2,9 @@ _target_: pipeline.tasks.generate.Generate
 max_new_tokens: null
 max_length: null
 prompt: null
+template: null
+choices: null
+json_schema: null
 chat: null
 system: null
 stop: null

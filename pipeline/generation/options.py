@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,9 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class Options:
+    #: Whether `chooser` holds the reply to a grammar, so that no search may go around it.
+    is_constrained: ClassVar[bool] = False
+
     max_new_tokens: int = field(default=256, metadata=rule(least=1, most=2**20, whole=True))
     stop: Sequence[str] = ()
     temperature: float = field(default=0, metadata=rule(least=0))

@@ -45,6 +45,8 @@ class Vocabulary(ABC):
     tidies_spaces: bool = False
     #: What `sanitize_control_tokens` would have a message's text not read as.
     control_tokens: Sequence[str] = ()
+    #: Whether the model is an encoder-decoder, whose reply does not continue its prompt.
+    seq2seq: bool = False
 
     @abstractmethod
     def encode(self, text: str, add_special: bool) -> list[int]: ...

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from pipeline.build.build import Build
 from pipeline.build.decoder.convert import context_of
@@ -15,6 +16,7 @@ from pipeline.build.decoder.graph import DecoderBuild, DecoderGraph, require_roo
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import DEFAULT_SEQUENCE_LENGTH
 from pipeline.build.kinds import DECODER
+from pipeline.cache.store import key_of
 from pipeline.config.old_names import SHARED_OPTIONS
 from pipeline.config.rules import rule
 from pipeline.config.schema import COUNT_RULE
@@ -23,7 +25,11 @@ from pipeline.data.dataset import PROMPT_COLUMNS, TEXT_COLUMNS, Dataset
 from pipeline.data.rows import AS_JSON, Rows
 from pipeline.devices.device import Device, DeviceType
 from pipeline.errors import RequestError
+from pipeline.files import user_path
 from pipeline.generation.chat import for_template, without_nulls
+from pipeline.generation.choices import Choices, choice_names
+from pipeline.generation.choices_reference import reference_choices
+from pipeline.generation.json_schema import JsonOptions, JsonReplies, read_grammar
 from pipeline.generation.model_settings import SAMPLING, in_force, not_obeyed, require_obeyed
 from pipeline.generation.options import PENALTY_RULE, Options
 from pipeline.generation.reference import reference_replies
@@ -33,7 +39,11 @@ from pipeline.models.language import is_language_model, require_language_model
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.tasks.base import RunFacts, Task, Total
 from pipeline.tasks.batches import Batching, Encoded, Positions
+from pipeline.tasks.choosing import choices_workload, chosen, with_choices
 from pipeline.tasks.forward_pass import why_one_forward_pass
+from pipeline.tasks.prompt_template import PromptTemplate
+from pipeline.tasks.reply_scores import ReplyScorer, require_scorable
+from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.text import TOKENIZER_PARTS
 from pipeline.tasks.token_workload import TokenWorkload, request_for
 from pipeline.tasks.workload import TOKEN_CLOCKS, Workload, WorkloadRequest
@@ -49,6 +59,8 @@ MOST_ROWS = 256
 TIMED_TOKENS, TIMED_BATCHES, MOST_TIMED_TOKENS = 32, 8, 1 << 22
 #: For the reference check. They differ in length, and one repeats itself, which a penalty acts on.
 CHECK_PROMPTS, CHECK_TOKENS = ("Hi", "one, two, one, two, one,", " Où est la gare?\n"), 8
+#: Options that would have no effect beside another, or would cut its JSON.
+NOT_WITH = {"choices": ("json_schema", "stop", "temperature", "repetition_penalty"), "json_schema": ("stop",)}
 
 
 class _CheckRows(Rows):
@@ -69,6 +81,11 @@ class Generate(Task):
     seed = 0
     #: Until there is data.
     column, _max_cell_bytes = "prompt", 1 << 20
+    #: Until their options are read.
+    grammar = ""
+    _template = cast(PromptTemplate | None, None)
+    _choices = cast(Choices | None, None)
+    _json = cast(JsonReplies | None, None)
 
     max_new_tokens: int | None = field(default=None, metadata=rule(least=1, most=2**20, whole=True))
     max_length: int | None = field(default=None, metadata=COUNT_RULE)
@@ -82,16 +99,40 @@ class Generate(Task):
     details: bool | None = None
     repetition_penalty: float | None = field(default=None, metadata=PENALTY_RULE)
     ignore_settings: Any = None
+    template: str | None = None
+    choices: Any = None
+    json_schema: str | None = None
 
     def __post_init__(self) -> None:
         # While unset they stay out of the identity, so that rows saved without them resume.
-        for name in ("repetition_penalty", "ignore_settings"):
+        for name in ("repetition_penalty", "ignore_settings", "template", "choices", "json_schema"):
             if getattr(self, name) is None:
                 delattr(self, name)
+        for option, others in NOT_WITH.items():
+            if getattr(self, option) and (clash := [other for other in others if getattr(self, other)]):
+                raise RequestError(f"task.{clash[0]} cannot be used with task.{option}. Remove one.")
+        if self.template is not None:
+            self._template = PromptTemplate.parse(self.template)
+        if self.choices is not None:
+            self.choices = choice_names(self.choices)
+        if self.json_schema is not None:
+            # The content decides the answers, and travels with the task.
+            self.grammar = read_grammar(user_path(self.json_schema))
 
     @classmethod
     def matches(cls, model: Model) -> bool:
         return is_language_model(model)
+
+    @classmethod
+    def suits(cls, config: Mapping[str, Any]) -> bool:
+        return str((config.get("architectures") or [""])[0]).endswith(("ForCausalLM", "LMHeadModel"))
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
+        require_scorable(data, bool(self.choices), bool(self.json_schema))
+        if self._template:
+            self._template.for_data(data)
+        else:
+            _prompt_column(data)
 
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
@@ -120,20 +161,36 @@ class Generate(Task):
 
     @property
     def options(self) -> Options:
-        return replace(self._options, seed=self.seed)
+        options = replace(self._options, seed=self.seed)
+        if not self._json:
+            return options
+        # Forced at the last step, the end token would pass a cut reply off as finished.
+        ignored = (*options.ignore_settings, "forced_eos_token_id")
+        return JsonOptions(**vars(options) | {"ignore_settings": ignored}, replies=self._json)
+
+    def list_columns(self, model: Model) -> list[str]:
+        return list(dict.fromkeys(self._template.columns)) if self._template else super().list_columns(model)
+
+    def named_files_sha256(self) -> str | None:
+        return key_of(self.grammar) if self.grammar else None
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         self._vocabulary = vocabulary_of(model)
         self._chat = self._vocabulary.uses_chat(self.chat, self.system)
+        if self.choices:
+            self._choices = Choices(self.choices, self._vocabulary, self._chat, self.system)
+            self._choices.check(self.max_new_tokens)
+        if self.grammar:
+            self._json = JsonReplies(self.grammar, self._vocabulary)
+            self._json.check(in_force(self._vocabulary.settings, self._options))
         if data is None:
             return
-        if data.label_column:
-            raise RequestError("The task generate predicts no class, so it has no accuracy. Remove data.label.")
-        usual = PROMPT_COLUMNS if any(map(data.find_column, PROMPT_COLUMNS)) else TEXT_COLUMNS
-        self.column, *others = data.chosen_columns or [data.main_column(usual, "prompt")]
+        require_scorable(data, bool(self.choices), bool(self.json_schema))
         self._max_cell_bytes = data.config.max_cell_bytes
-        if others:
-            raise RequestError("The task generate takes one column. Name just one in data.column.")
+        if self._template:
+            self._template = self._template.for_data(data)
+            return
+        self.column = _prompt_column(data)
         if corrected := self._corrected(data):
             self.corrected = corrected
 
@@ -163,17 +220,19 @@ class Generate(Task):
 
     def encode(self, rows: Rows) -> Encoded:
         prompts = np.empty(len(rows), object)
-        for position, prompt in enumerate(self._prompts(rows)):
+        for position, prompt in enumerate(given := self._prompts(rows)):
             prompts[position] = []
             if position not in rows.problems:
                 try:
-                    prompts[position] = self._vocabulary.prompt_ids(prompt, self._chat, self.system)
-                    require_room(len(prompts[position]), self.context)
+                    prompts[position] = self._prompt_ids(prompt)
                 except RequestError as problem:
                     rows.problems[position] = f"the prompt cannot be used: {problem}"
         lengths = np.fromiter(map(len, prompts), np.int64, len(prompts))
+        if self._choices:
+            return with_choices(self._choices, given, prompts, self._reply_room)
         is_check = isinstance(rows, _CheckRows)
-        counts = np.minimum((self._check_options if is_check else self._options).max_new_tokens, self.context - lengths)
+        most = (self._check_options if is_check else self._options).max_new_tokens
+        counts = np.minimum(most, self._reply_room(lengths))
 
         def feeds(positions: Positions) -> Arrays:
             flag = {"is_check": np.ones(len(positions), bool)} if is_check else {}
@@ -181,18 +240,30 @@ class Generate(Task):
 
         return Encoded(lengths + counts, feeds, groups=counts.tolist())
 
+    def _prompt_ids(self, prompt: Any) -> list[int]:
+        ids = self._vocabulary.prompt_ids(prompt, self._chat, self.system)
+        require_room(len(ids), self.context)
+        return ids
+
+    def _reply_room(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.context - lengths
+
     def batching(self, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> Batching:
         """The budget of tokens bounds the key-value cache."""
         # Only a job that wants replies asks for this. A benchmark uses none of the model's settings.
-        self._check_settings()
+        if not self.choices:
+            self._check_settings()
         rows, budget = CPU_BATCH if device.type is DeviceType.CPU else ACCELERATOR_BATCH
         return Batching(budget, min(max_rows or rows, MOST_ROWS), is_slow=True)
 
     def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
+        if self._choices:
+            return chosen(self._choices, cast(DecoderGraph, graph), feeds)
         options = self._check_options if "is_check" in feeds else self.options
         replies = cast(DecoderGraph, graph).complete(feeds["prompts"].tolist(), options, feeds["numbers"].tolist())
+        as_json = None if "is_check" in feeds else self._json
         return {
-            "prediction": np.array([reply.text for reply in replies], object),
+            "prediction": np.array([as_json.text(reply.ids) if as_json else reply.text for reply in replies], object),
             "finish_reason": np.array([reply.finish_reason for reply in replies], object),
             "prompt_tokens": np.array([len(prompt) for prompt in feeds["prompts"]]),
             "output_tokens": np.array([len(reply.ids) for reply in replies]),
@@ -202,14 +273,26 @@ class Generate(Task):
         return outputs
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
-        shown = dict(answer) if self.details else {"prediction": answer["prediction"]}
+        # A reply that was cut short is no JSON, so its row must say so.
+        always = ("prediction", "score", *["finish_reason"] * bool(self.json_schema))
+        shown = {name: value for name, value in answer.items() if self.details or name in always}
         shown = {name: text_column(v.tolist()) if v.dtype == object else v for name, v in shown.items()}
         unfinished = np.isin(answer["finish_reason"], [LENGTH, CONTEXT]).astype(np.int64)
         return shown | {OUTPUT_TOKENS: answer["output_tokens"], UNFINISHED: unfinished}
 
     def example_answer(self, graph: Graph) -> Arrays:
-        texts = dict.fromkeys(("prediction", "finish_reason"), np.array([""], object))
-        return texts | dict.fromkeys(("prompt_tokens", "output_tokens"), np.array([0]))
+        text, score = np.array([""], object), {"score": np.zeros(1, np.float32)} if self.choices else {}
+        counts = dict.fromkeys(("prompt_tokens", "output_tokens"), np.array([0]))
+        return {"prediction": text, **score, "finish_reason": text, **counts}
+
+    def scorer(self, data: Dataset, skip_unknown: bool) -> Scorer:
+        return super().scorer(data, skip_unknown) if self.choices else ReplyScorer(bool(self.json_schema))
+
+    def classes(self, answer: Arrays) -> NDArray[Any] | None:
+        return np.array([self.choices.index(text) if text else 0 for text in answer["prediction"]], np.int64)
+
+    def class_names(self) -> Sequence[str] | None:
+        return cast(list[str] | None, self.choices)
 
     def natural_rows(self) -> Rows:
         return _CheckRows(pa.table({self.column: text_column(list(CHECK_PROMPTS))}))
@@ -219,10 +302,19 @@ class Generate(Task):
 
     def reference(self, model: Model, rows: Rows) -> dict[str, list[Any]] | None:
         """What transformers' `generate` replies. It cannot judge a sampled reply, or one that a stop string cuts."""
+        if self._choices:
+            is_readable = model.format is Format.TRANSFORMERS
+            return reference_choices(model, self._choices, self._prompts(rows)) if is_readable else None
         options = self._check_options if isinstance(rows, _CheckRows) else self.options
         settings = in_force(self._vocabulary.settings, options)
         has_stops = options.stop or "stop_strings" in settings
-        if model.format is not Format.TRANSFORMERS or not_obeyed(settings) or options.temperature or has_stops:
+        if (
+            model.format is not Format.TRANSFORMERS
+            or not_obeyed(settings)
+            or options.temperature
+            or has_stops
+            or options.is_constrained
+        ):
             return None
         prompts = self._prompts(rows)
         if self._chat:
@@ -247,17 +339,20 @@ class Generate(Task):
             )
 
     def check_workload(self, sequence_length: int | None, batch_size: int) -> None:
-        self._timed_lengths(sequence_length, batch_size)
+        if not self.choices:
+            self._timed_lengths(sequence_length, batch_size)
 
     def workload(self, build: Build, request: WorkloadRequest) -> Workload:
         """Requests of one length, from the data's text or our own, that are the same for every engine."""
+        if self.choices:
+            return choices_workload(self, request)
         size, data = request.batch_size, request.data
         length, new = self._timed_lengths(request.hints.sequence_length, size)
         texts = self._texts(next(data.windows())) if data else passages()
         prompts = np.array(fixed_prompts(cast(DecoderBuild, build).vocabulary, texts, length, size * TIMED_BATCHES))
         batches = [{"prompts": batch} for batch in np.split(prompts, TIMED_BATCHES)]
         facts = {**({} if data else {"source": "built-in"}), "prompt_tokens": length, "output_tokens": new}
-        options = replace(self.options, max_new_tokens=new, ignore_settings=())
+        options = replace(self._options, seed=self.seed, max_new_tokens=new, ignore_settings=())
         return TokenWorkload(batches, size, facts, _TimedGenerate(options), options)
 
     def _timed_lengths(self, asked: int | None, batch_size: int) -> tuple[int, int]:
@@ -277,6 +372,8 @@ class Generate(Task):
 
     def _prompts(self, rows: Rows) -> list[Any]:
         """Each row's prompt: text, a list of messages, or a list of token ids."""
+        if self._template and not isinstance(rows, _CheckRows):
+            return [(self.prompt or "") + text for text in self._template.fill(rows, self._max_cell_bytes)]
         values = rows.values(self.column)
         cells = Rows(rows.table.select([self.column]))
         texts = cells.texts(self.column, self._max_cell_bytes)
@@ -287,6 +384,16 @@ class Generate(Task):
             values = without_nulls(values)
         pairs = zip(values, texts, strict=True)
         return [value if isinstance(value, list) else (self.prompt or "") + text for value, text in pairs]
+
+
+def _prompt_column(data: Dataset) -> str:
+    usual = PROMPT_COLUMNS if any(map(data.find_column, PROMPT_COLUMNS)) else TEXT_COLUMNS
+    column, *others = data.chosen_columns or [data.main_column(usual, "prompt")]
+    if others:
+        raise RequestError(
+            'The task generate takes one column. Name just one in data.column, or join them: task.template="{a} {b}".'
+        )
+    return column
 
 
 class _TimedGenerate(Generate):

@@ -1,7 +1,7 @@
 """A language model that is ready to generate, and the finished build that opens it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +11,11 @@ from pipeline.build.build import Build
 from pipeline.build.graph import Graph
 from pipeline.engines.base import Target
 from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.engines.likelihood import Candidates
 from pipeline.errors import PipelineError, RequestError, RunError, brief
 from pipeline.generation.logits import with_settings
 from pipeline.generation.model_settings import in_force, require_obeyed
-from pipeline.generation.options import Options, as_tuple
+from pipeline.generation.options import Choose, Options, as_tuple
 from pipeline.generation.reply import Reply, Token
 from pipeline.generation.vocabulary import Prompt, Vocabulary
 from pipeline.models.model import SEQUENCE, Arrays, TensorSpec
@@ -63,23 +64,23 @@ class DecoderGraph(Graph):
             pass
         return replies
 
+    def score(self, prompts: Sequence[Sequence[int]], replies: Candidates) -> list[list[float]]:
+        """For each prompt, the log-probability of each of its candidate replies. No generation setting applies."""
+        with self._explaining(prompts):
+            return self._idle_decoder().score(prompts, replies)
+
+    def reply_room(self, prompt: Sequence[int]) -> int:
+        """The most tokens in a reply to this prompt."""
+        return self.context - len(prompt)
+
     def steps(self, request: Request) -> Steps:
         """The engine's bare stream, for timing. It ends any earlier one, since they would share a cache."""
-        if not self._decoder:
-            raise RequestError("This graph is closed. Build it again.")
-        self._end_steps()
-        self._steps = self._decoder.stream(request)
+        self._steps = self._idle_decoder().stream(request)
         return self._steps
 
     def checked_steps(self, request: Request) -> Steps:
-        try:
-            with closing(steps := self.steps(request)):
-                yield from steps
-        except PipelineError:
-            raise
-        except Exception as error:
-            size = f"{len(request.prompts)} prompts of up to {max(map(len, request.prompts))} tokens"
-            raise RunError(f"{self.engine} failed on {size}: {type(error).__name__}: {brief(error)}.") from error
+        with self._explaining(request.prompts), closing(steps := self.steps(request)):
+            yield from steps
 
     def bind(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
         raise RequestError("This graph generates text, and takes no tensors. Call graph.generate(prompt).")
@@ -93,6 +94,22 @@ class DecoderGraph(Graph):
             self._decoder.close()
             self._decoder = None
 
+    @contextmanager
+    def _explaining(self, prompts: Sequence[Sequence[int]]) -> Iterator[None]:
+        try:
+            yield
+        except PipelineError:
+            raise
+        except Exception as error:
+            size = f"{len(prompts)} prompts of up to {max(map(len, prompts))} tokens"
+            raise RunError(f"{self.engine} failed on {size}: {type(error).__name__}: {brief(error)}.") from error
+
+    def _idle_decoder(self) -> Decoder:
+        if not self._decoder:
+            raise RequestError("This graph is closed. Build it again.")
+        self._end_steps()
+        return self._decoder
+
     def _end_steps(self) -> None:
         if self._steps:
             self._steps.close()
@@ -104,7 +121,12 @@ class DecoderGraph(Graph):
         return replace(options, stop=(*options.stop, *filter(None, as_tuple(settings.get("stop_strings")))))
 
     def _reply_to(self, prompt: Sequence[int], options: Options) -> Reply:
-        return Reply(self.vocabulary, options.stop, options.max_new_tokens, self.context - len(prompt))
+        return Reply(self.vocabulary, options.stop, options.max_new_tokens, self.reply_room(prompt))
+
+    def _processed(
+        self, choose: Choose | None, settings: Mapping[str, Any], prompts: Sequence[Sequence[int]], count: int
+    ) -> Choose | None:
+        return with_settings(choose, settings, prompts, count, self.vocabulary.end_ids)
 
     def _tokens(self, ids: list[int], options: Options) -> Iterator[Token]:
         reply, given = self._reply_to(ids, options), 0
@@ -116,9 +138,9 @@ class DecoderGraph(Graph):
     def _grow(
         self, replies: Sequence[Reply], prompts: Sequence[Sequence[int]], options: Options, numbers: Sequence[int]
     ) -> Iterator[None]:
-        count = min(options.max_new_tokens, self.context - max(map(len, prompts)))
-        settings, end_ids = in_force(self.vocabulary.settings, options), self.vocabulary.end_ids
-        request = Request(prompts, count, with_settings(options.chooser(numbers), settings, prompts, count, end_ids))
+        count = min(options.max_new_tokens, *map(self.reply_room, prompts))
+        settings = in_force(self.vocabulary.settings, options)
+        request = Request(prompts, count, self._processed(options.chooser(numbers), settings, prompts, count))
         with closing(self.checked_steps(request)) as steps:
             for step in steps:
                 for row in step.keys() - request.finished:

@@ -2,24 +2,34 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime_genai as genai
 
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Target
-from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.engines.decoder import Request, RewindingDecoder, Steps
+from pipeline.engines.likelihood import Ids, Logits
 from pipeline.errors import RunError
 from pipeline.files import read_json
 
 #: Plain greedy search. The builder copies other values for these from the model's own generation settings.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+#: The cache for scoring grows by this many tokens.
+CACHE_STEP = 512
+#: The inputs of a graph whose only state is keys and values.
+PLAIN_INPUT = re.compile(r"input_ids|attention_mask|position_ids|past_key_values\.\d+\.(key|value)")
+#: Past this many tokens, Phi's LongRoPE turns all positions otherwise.
+SHORT_ROPE = 4096
 
 
-class GenAiDecoder(Decoder):
+class GenAiDecoder(RewindingDecoder):
     def __init__(self, folder: Path, target: Target) -> None:
         if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
             genai.disable_telemetry_events()
@@ -31,7 +41,10 @@ class GenAiDecoder(Decoder):
         self._model = genai.Model(config)
         if (opened := self._model.device_type).lower() != target.device.type:
             raise RunError(f"onnxruntime_genai opened {opened}, not {target.device}. Use engine=torch.")
-        self._pad_id = read_json(folder / "genai_config.json")["model"]["pad_token_id"]
+        self._folder, self._facts = folder, read_json(folder / "genai_config.json")["model"]
+        self._pad_id = self._facts["pad_token_id"]
+        self._scoring: Any = None
+        self._room = 0
 
     def stream(self, request: Request) -> Steps:
         """Decode prompts of one length together. The pruned graph reads a batch's last column, so others cannot mix."""
@@ -42,8 +55,35 @@ class GenAiDecoder(Decoder):
         for rows in batches.values():
             yield from self._decode(request, rows)
 
+    def rewind(self, length: int, room: int) -> bool:
+        if length and room < self._room and self._room <= self._longest_rewound:
+            self._scoring.rewind_to(length)
+            return True
+        self._room = min((room // CACHE_STEP + 1) * CACHE_STEP, self._facts["context_length"])
+        settings = genai.GeneratorParams(self._model)
+        settings.set_search_options(batch_size=1, max_length=self._room, **GREEDY)
+        self._scoring = genai.Generator(self._model, settings)
+        return False
+
+    def extend(self, tokens: Ids, start: int, wanted: int) -> Iterator[Logits]:
+        """The pruned graph gives only the last position's logits, so each further one takes a call."""
+        first = len(tokens) - wanted + 1
+        for part in (tokens[:first], *([token] for token in tokens[first:])):
+            self._scoring.append_tokens(np.array([part], np.int32))
+            yield self._scoring.get_logits()[0, -1]
+
     def close(self) -> None:
-        del self._model
+        del self._scoring, self._model
+
+    @cached_property
+    def _longest_rewound(self) -> int:
+        """The largest cache that can be cut back. A recurrent layer's state cannot."""
+        import onnx
+
+        graph = onnx.load(self._folder / "model.onnx", load_external_data=False).graph
+        if not all(PLAIN_INPUT.fullmatch(each.name) for each in graph.input):
+            return 0
+        return SHORT_ROPE if any(node.op_type == "If" for node in graph.node) else self._facts["context_length"]
 
     def _decode(self, request: Request, rows: list[int]) -> Iterator[dict[int, int]]:
         prompts = np.array([request.prompts[row] for row in rows], np.int32)

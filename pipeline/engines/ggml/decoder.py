@@ -3,15 +3,16 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from pipeline.engines.base import Target
-from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.engines.decoder import Request, RewindingDecoder, Steps
 from pipeline.engines.ggml.devices import GgmlDevice
+from pipeline.engines.likelihood import Ids, Logits
 from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError, RunError
 from pipeline.generation.options import likeliest
@@ -23,7 +24,7 @@ CACHE_STEP = 256
 PREFILL_BATCH = 512
 
 
-class GgmlDecoder(Decoder):
+class GgmlDecoder(RewindingDecoder):
     def __init__(self, model: Model, target: Target, gpu: GgmlDevice | None, options: Mapping[str, Any]) -> None:
         llama = self._llama = library()
         self._target, self._options, self._gpu = target, options, gpu
@@ -57,7 +58,7 @@ class GgmlDecoder(Decoder):
         if len(prompts) > most:
             raise RequestError(f"ggml runs at most {most} prompts at once. Lower batch_size.")
         self._make_room(len(prompts), max(map(len, prompts)) + request.count)
-        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
+        self._clear()
         waiting = {row: list(prompt) for row, prompt in enumerate(prompts)}
         positions = dict.fromkeys(waiting, 0)
         for _ in range(request.count):
@@ -70,31 +71,50 @@ class GgmlDecoder(Decoder):
             # A gap in the sequence numbers would split the batch, which costs more than a finished row does.
             waiting = {row: [tokens[row]] for row in range(min(live), max(live) + 1)}
 
+    def rewind(self, length: int, room: int) -> bool:
+        llama, is_kept = self._llama, room <= self._length
+        self._make_room(1, room)
+        if is_kept and length and llama.llama_memory_seq_rm(llama.llama_get_memory(self._context), 0, length, -1):
+            return True
+        self._clear()
+        return False
+
+    def extend(self, tokens: Ids, start: int, wanted: int) -> Iterator[Logits]:
+        entries = [(0, token, start + offset, offset >= len(tokens) - wanted) for offset, token in enumerate(tokens)]
+        return (logits for _, logits in self._decode(entries))
+
     def close(self) -> None:
         self._free()
+
+    def _clear(self) -> None:
+        self._held = ()
+        self._llama.llama_memory_clear(self._llama.llama_get_memory(self._context), False)
 
     def _step(
         self, request: Request, waiting: Mapping[int, Sequence[int]], starts: Mapping[int, int]
     ) -> dict[int, int]:
-        llama, batch, chosen = self._llama, self._batch, {}
         entries = [
             (row, token, starts[row] + offset, offset == len(tokens) - 1)
             for row, tokens in waiting.items()
             for offset, token in enumerate(tokens)
         ]
+        choose = request.choose or (lambda _, logits: likeliest(logits))
+        return {row: choose(row, logits) for row, logits in self._decode(entries)}
+
+    def _decode(self, entries: Sequence[tuple[int, int, int, bool]]) -> Iterator[tuple[int, Logits]]:
+        """Each entry is a row, a token, its position, and whether its logits are wanted."""
+        llama, batch = self._llama, self._batch
         for start in range(0, len(entries), self._batch_tokens):
             part = entries[start : start + self._batch_tokens]
             batch.n_tokens = len(part)
-            for place, (row, token, position, is_last) in enumerate(part):
-                batch.token[place], batch.pos[place], batch.logits[place] = token, position, is_last
+            for place, (row, token, position, is_wanted) in enumerate(part):
+                batch.token[place], batch.pos[place], batch.logits[place] = token, position, is_wanted
                 batch.n_seq_id[place], batch.seq_id[place][0] = 1, row
             if llama.llama_decode(self._context, batch):
                 raise RunError(f"llama.cpp failed to decode: {last_error()}.")
-            for place, (row, *_, is_last) in enumerate(part):
-                if is_last:
-                    logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, place), (self._words,))
-                    chosen[row] = request.choose(row, logits) if request.choose else likeliest(logits)
-        return chosen
+            for place, (row, *_, is_wanted) in enumerate(part):
+                if is_wanted:
+                    yield row, np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, place), (self._words,))
 
     def _make_room(self, rows: int, length: int) -> None:
         """Grow the context to fit. A whole one can take gigabytes, so it takes what is used, or what `n_ctx` says."""
@@ -102,7 +122,7 @@ class GgmlDecoder(Decoder):
             return
         llama, is_exact = self._llama, self._target.precision == "fp32"
         self._own_context.close()
-        self._rows = 0
+        self._rows = self._length = 0
         length = -(-max(length, self._options.get("n_ctx", 0) // rows) // CACHE_STEP) * CACHE_STEP
         settings = llama.llama_context_default_params()
         settings.n_seq_max, settings.n_ctx = rows, min(rows * length, 2**32 - 1)

@@ -1,23 +1,27 @@
 """Generation on mlx-lm's own two loops: one for a single prompt, and one for a batch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.utils import load_model
 
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Target
-from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.engines.decoder import Request, RewindingDecoder, Steps
+from pipeline.engines.likelihood import Ids, Logits
 from pipeline.generation.options import likeliest
 from pipeline.models.model import Model
 
+PREFILL_BATCH = 2048
 
-class MlxDecoder(Decoder):
+
+class MlxDecoder(RewindingDecoder):
     def __init__(self, model: Model, target: Target) -> None:
         # Left on, a GPU that has TF32 rounds fp32 products to it.
         os.environ["MLX_ENABLE_TF32"] = "0"
@@ -27,6 +31,8 @@ class MlxDecoder(Decoder):
             self._model = load_model(model.path, trust_remote_code=model.trust)[0]
             # An array that is still lazy can be computed only by the thread that made it.
             mx.eval(self._model.state)
+        self._cache: list[Any] = []
+        self._cached = 0
 
     def stream(self, request: Request) -> Steps:
         try:
@@ -35,11 +41,30 @@ class MlxDecoder(Decoder):
             # Both loops work one step ahead, which must not run on into the next request's time.
             mx.synchronize(self._stream)
 
+    def rewind(self, length: int, room: int) -> bool:
+        extra = self._cached - length
+        if length and (not extra or trim_prompt_cache(self._cache, extra) == extra):
+            return True
+        self._cache = make_prompt_cache(self._model)
+        return False
+
+    def extend(self, tokens: Ids, start: int, wanted: int) -> Iterable[Logits]:
+        with mx.stream(self._stream):
+            before = tokens[:-wanted]
+            for first in range(0, len(before), PREFILL_BATCH):
+                # Logits that are never evaluated are never computed.
+                self._model(mx.array([before[first : first + PREFILL_BATCH]]), cache=self._cache)
+                mx.eval([layer.state for layer in self._cache])
+            logits = self._model(mx.array([tokens[-wanted:]]), cache=self._cache)[0].astype(mx.float32)
+            mx.eval(logits, [layer.state for layer in self._cache])
+        self._cached = start + len(tokens)
+        return list(np.array(logits))
+
     def device_bytes(self) -> int | None:
         return mx.get_peak_memory() if self._on_gpu else None
 
     def close(self) -> None:
-        del self._model
+        del self._model, self._cache
         mx.clear_cache()
 
     def _alone(self, request: Request) -> Steps:

@@ -1,14 +1,18 @@
 """Generation on a transformers model, with its own cache."""
 
 import inspect
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from pipeline.engines.base import Target
 from pipeline.engines.decoder import Decoder, Request, Steps
+from pipeline.engines.likelihood import Candidates, Ids, Likelihoods
 from pipeline.engines.torch.arrays import HALF_TYPES
 from pipeline.engines.torch.device import held_bytes, release_memory, set_tf32
+from pipeline.engines.torch.scoring import PrefixScorer
 from pipeline.errors import RunError
 from pipeline.generation.options import NOT_FINITE
 from pipeline.models.model import Model
@@ -49,12 +53,27 @@ class TorchDecoder(Decoder):
             ids = torch.cat([ids, new[:, None]], dim=1)
             yield dict(enumerate(new.tolist()))
 
+    def score(self, prompts: Sequence[Ids], replies: Candidates) -> list[list[float]]:
+        if self._device.type == "cuda":
+            set_tf32(self._tf32)
+        table = Likelihoods(prompts, replies)
+        if self._scorer is None or table.longest > self._scorer.most_tokens:
+            return super().score(prompts, replies)
+        self._scorer.read(table)
+        return table.totals()
+
     def device_bytes(self) -> int | None:
         return held_bytes(self._device)
 
     def close(self) -> None:
+        self._scorer = None
         del self._module
         release_memory(self._device)
+
+    @cached_property
+    def _scorer(self) -> PrefixScorer | None:
+        scorer = PrefixScorer(self._module)
+        return scorer if scorer.suits() else None
 
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any) -> tuple[Any, Any]:
         optional = {"position_ids": positions, "logits_to_keep": 1}
