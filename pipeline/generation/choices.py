@@ -25,8 +25,7 @@ def choice_names(given: Any) -> list[str]:
     # YAML reads yes as true and 1.50 as 1.5, and the spelling is lost.
     if odd := [choice for choice in given if type(choice) not in (str, int) or not str(choice).strip()]:
         raise RequestError(
-            f"task.choices holds {odd[0]!r}, which is no text. Put each choice in quotes, as in "
-            """"task.choices=['true','false']", and leave none empty."""
+            f"task.choices holds {odd[0]!r}, which is no text. Put each choice in quotes, and leave none empty."
         )
     names = list(map(str, given))
     if twice := [name for place, name in enumerate(names) if name in names[:place]]:

@@ -307,14 +307,8 @@ class Generate(Task):
             return reference_choices(model, self._choices, self._prompts(rows)) if is_readable else None
         options = self._check_options if isinstance(rows, _CheckRows) else self.options
         settings = in_force(self._vocabulary.settings, options)
-        has_stops = options.stop or "stop_strings" in settings
-        if (
-            model.format is not Format.TRANSFORMERS
-            or not_obeyed(settings)
-            or options.temperature
-            or has_stops
-            or options.is_constrained
-        ):
+        is_steered = options.temperature or options.stop or "stop_strings" in settings or options.is_constrained
+        if model.format is not Format.TRANSFORMERS or not_obeyed(settings) or is_steered:
             return None
         prompts = self._prompts(rows)
         if self._chat:

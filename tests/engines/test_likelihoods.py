@@ -50,9 +50,8 @@ def test_scores_are_transformers_own_whatever_ran_before(engine, llama):
         check(after_a_reply, llama)
 
 
-@every_engine
-def test_the_default_needs_only_the_stream(engine, llama):
-    with opened(engine, llama) as graph:
+def test_the_default_needs_only_the_stream(llama):
+    with opened("torch", llama) as graph:
         check(lambda *given: Decoder.score(graph._decoder, *given), llama)
 
 

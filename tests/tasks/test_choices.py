@@ -11,8 +11,8 @@ from tests.language import CONTEXT, PROMPTS, TEMPLATE, llama_folder
 from tests.makers import predict
 
 TORCH = ("engine=torch", "threads=1")
-CHOICES = ["in", "er", "th", "é"]
-OPTION = "task.choices=[in,er,th,'é']"
+CHOICES = ["a", "in", "er", "th", "B", "k"]
+OPTION = "task.choices=[a,in,er,th,B,k]"
 
 
 def prompts_file(prompts=PROMPTS, **columns):
@@ -63,10 +63,9 @@ def test_a_reply_counts_for_the_longest_choice_that_it_begins_with(llama):
 def test_a_row_with_no_room_for_a_choice_or_no_text_is_bad_alone(llama):
     data = prompts_file(["a" * (CONTEXT - 6), "a" * (CONTEXT - 5), [1, 300], "Hi"])
     columns, _ = predict(llama, data, *TORCH, "task.chat=false", "task.choices=[abc,d]", "job.on_error=skip")
-    assert [name is None for name in columns["prediction"]] == [False, False, True, False]
-    data = prompts_file(["a" * (CONTEXT - 4)])
-    with pytest.raises(RequestError, match=r"Row 1 .* no room in the context for a choice of 3"):
-        predict(llama, data, *TORCH, "task.chat=false", "task.choices=[abc,d]")
+    assert [name is None for name in columns["prediction"]] == [False, True, True, False]
+    assert "no room in the context for a choice of 3" in columns["error"][1]
+    assert "token ids" in columns["error"][2]
 
 
 def test_a_program_gets_the_same_columns(llama):
@@ -85,7 +84,7 @@ def test_a_program_gets_the_same_columns(llama):
         ("task.choices=[]", "two or more"),
         ("task.choices=ab", "two or more"),
         ("task.choices=[a,b,a]", "'a' twice"),
-        ("task.choices=[true,false]", "holds True, .* quotes"),
+        ("task.choices=[a,[b]]", "no text"),
         ("task.choices=[a,'']", "none empty"),
         ("task.choices=[a,'</s>']", "turns the choice '</s>' into ''"),
         ("task.choices=[a,b] task.temperature=1", "task.temperature cannot be used with task.choices"),
