@@ -116,7 +116,7 @@ class GraphBuilder:
     def build(self, model: Model) -> Build:
         """Convert and verify as needed. The result can be pickled, and opened in another process."""
         engines = self._configured_engines()
-        kind = self._kind or usual_kind(engines, model)
+        kind = (self._kind or usual_kind(engines, model)).for_model(model)
         engines = kind.in_order(engines, model, self._device.candidates()[0])
         is_auto = len(engines) > 1
         engines = [engine for engine in engines if kind.formats(engine)] or engines

@@ -23,6 +23,10 @@ class GraphKind:
         """The model formats from which `engine` can be given such a graph."""
         return {*engine.formats, *(TORCH_FORMATS if Format.ONNX in engine.formats else ())}
 
+    def for_model(self, model: Model) -> "GraphKind":
+        """The kind that does this one's work for `model`."""
+        return self
+
     def takes(self, engine: Engine, model_format: Format) -> bool:
         return model_format in self.formats(engine)
 

@@ -1,10 +1,10 @@
-"""The kinds of graph: tensors, a language model's decoder, Whisper, and a voice."""
+"""The kinds of graph: tensors, a language model's decoder, an encoder-decoder model, Whisper, and a voice."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 
 from pipeline.build.build import Build
-from pipeline.build.decoder.convert import convert_decoder
+from pipeline.build.decoder.convert import convert_decoder, convert_seq2seq
 from pipeline.build.kind import GraphKind as GraphKind
 from pipeline.build.samples import Samples
 from pipeline.build.settings import BuildSettings
@@ -14,10 +14,11 @@ from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Target
 from pipeline.models.language import require_language_model
 from pipeline.models.model import Format, Model
+from pipeline.models.seq2seq import is_seq2seq
 from pipeline.speech.whisper_files import require_whisper
 
 #: Each stream holds its own copy of the weights.
-MOST_SPEECH_STREAMS = 4
+MOST_SPEECH_STREAMS = MOST_SEQ2SEQ_STREAMS = 4
 
 
 class DecoderKind(GraphKind):
@@ -29,6 +30,9 @@ class DecoderKind(GraphKind):
     def formats(self, engine: Engine) -> Collection[Format]:
         return engine.text_formats
 
+    def for_model(self, model: Model) -> GraphKind:
+        return SEQ2SEQ if is_seq2seq(model) else self
+
     def in_order(self, engines: list[Engine], model: Model, device: Device) -> list[Engine]:
         require_language_model(model)
         return sorted(engines, key=lambda engine: engine.decoder_rank(device))
@@ -39,6 +43,27 @@ class DecoderKind(GraphKind):
 
     def finish(self, build: Build, settings: BuildSettings, samples: Callable[[], Samples], has_data: bool) -> Build:
         return convert_decoder(build, settings.limits)
+
+
+class Seq2SeqKind(GraphKind):
+    """A decoder with the encoder that reads its prompt. The gate compares them on the source model's own replies."""
+
+    has_profiler = False
+    lack = "does not generate with an encoder-decoder model"
+
+    def formats(self, engine: Engine) -> Collection[Format]:
+        return engine.seq2seq_formats
+
+    def in_order(self, engines: list[Engine], model: Model, device: Device) -> list[Engine]:
+        return sorted(engines, key=lambda engine: engine.seq2seq_rank(device))
+
+    def best_streams(self, engine: Engine, model: Model, target: Target) -> int:
+        # A step is many small operators, which threads share badly. torch's would wait for Python's lock.
+        is_native = target.device.type is DeviceType.CPU and model.format is not Format.TRANSFORMERS
+        return math.gcd(target.threads, MOST_SEQ2SEQ_STREAMS) if is_native else 1
+
+    def finish(self, build: Build, settings: BuildSettings, samples: Callable[[], Samples], has_data: bool) -> Build:
+        return convert_seq2seq(build, settings.limits)
 
 
 class SpeechKind(GraphKind):
@@ -61,12 +86,12 @@ class SpeechKind(GraphKind):
         return convert_speech(build, settings, samples, has_data)
 
 
-TENSORS, DECODER, SPEECH = GraphKind(), DecoderKind(), SpeechKind()
+TENSORS, DECODER, SEQ2SEQ, SPEECH = GraphKind(), DecoderKind(), Seq2SeqKind(), SpeechKind()
 
 
 def usual_kind(engines: Sequence[Engine], model: Model) -> GraphKind:
     """The kind to build when nobody says: the first that one of the engines makes of this model, or of any."""
-    kinds = (TENSORS, DECODER, SPEECH, VOICE)
+    kinds = (TENSORS, DECODER.for_model(model), SPEECH, VOICE)
     able = (kind for kind in kinds if any(kind.takes(engine, model.format) for engine in engines))
     only = {Format.GGUF: DECODER, Format.WHISPER: SPEECH}.get(model.format)
     return only or next(able, None) or next((kind for kind in kinds if any(map(kind.formats, engines))), TENSORS)

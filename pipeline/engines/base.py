@@ -15,6 +15,7 @@ from pipeline.devices.vulkan import adapter_at
 from pipeline.engines.decoder import Decoder
 from pipeline.engines.placement import Placement
 from pipeline.engines.recogniser import Recogniser
+from pipeline.engines.seq2seq import Seq2SeqDecoder
 from pipeline.errors import RequestError, UnavailableError, UnsupportedError, suggest
 from pipeline.models.model import Arrays, Format, Model, TensorSpec
 from pipeline.speech.whisper import Whisper
@@ -91,6 +92,8 @@ class Engine(ABC):
     formats: Collection[Format] = (Format.ONNX,)
     #: The formats that it generates text from, through `open_decoder`.
     text_formats: Collection[Format] = ()
+    #: The formats of encoder-decoder models that it generates from, through `open_seq2seq`.
+    seq2seq_formats: Collection[Format] = ()
     #: The formats that it runs Whisper from, through `open_recogniser`.
     speech_formats: Collection[Format] = ()
     #: Whether it runs Piper's voices.
@@ -152,6 +155,20 @@ class Engine(ABC):
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         raise NotImplementedError(f"{type(self).__name__} has text_formats, so it must implement open_decoder().")
+
+    def seq2seq_rank(self, device: Device) -> int:
+        """Where `engine=auto` tries it for an encoder-decoder model; the lowest comes first."""
+        return 9
+
+    def for_seq2seq(self, model: Model, start_id: int, target: Target) -> tuple[Model, bool]:
+        """What `open_seq2seq` is to be given, and whether that was made earlier and found in the cache."""
+        return model, False
+
+    def open_seq2seq(
+        self, model: Model, start_id: int, end_ids: Sequence[int], target: Target, count: int
+    ) -> list[Seq2SeqDecoder]:
+        """Decoders that can run at the same time, each on `target.threads` threads."""
+        raise NotImplementedError(f"{type(self).__name__} has seq2seq_formats, so it must implement open_seq2seq().")
 
     def recogniser_rank(self, device: Device) -> int:
         """Where `engine=auto` tries it for Whisper; the lowest comes first."""

@@ -1,11 +1,13 @@
-"""Greedy replies from transformers' own tokenizer, chat template and `generate`, for the reference check."""
+"""Replies from transformers' own tokenizer, chat template and `generate`, for the reference check."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from pipeline.generation.options import Options, as_tuple
 from pipeline.models.language import auto_tokenizer
 from pipeline.models.model import Model
+from pipeline.models.seq2seq import positions_of
 
 #: Rounding can decide between two tokens whose scores are this close.
 TIED_WITHIN = 1e-3
@@ -29,23 +31,28 @@ def reference_replies(
         changes |= {"repetition_penalty": float(options.repetition_penalty)}
     vars(settings).update({key: value for key, value in changes.items() if hasattr(settings, key)})
 
+    is_seq2seq = module.config.is_encoder_decoder
+
     def reply(prompt: Any) -> str | None:
         is_text = isinstance(prompt, str)
         ids = (tokenizer(prompt) if is_text else tokenizer.apply_chat_template(prompt, add_generation_prompt=True))[
             "input_ids"
         ]
-        if (count := min(options.max_new_tokens, context - len(ids))) < 1:
+        room = (positions_of(model, "decoder") or options.max_new_tokens) if is_seq2seq else context - len(ids)
+        if (count := min(options.max_new_tokens, room)) < 1 or len(ids) > context:
             return None
         given = torch.tensor([ids])
         wanted = {"max_new_tokens": count, "output_scores": True, "return_dict_in_generate": True}
         # The class's own, since a trusted custom_generate replaces the object's.
-        made = type(module).generate(
-            module, given, attention_mask=torch.ones_like(given), tokenizer=tokenizer, **wanted
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Unfeasible length constraints")
+            made = type(module).generate(
+                module, given, attention_mask=torch.ones_like(given), tokenizer=tokenizer, **wanted
+            )
         best, second = torch.cat(made.scores).topk(2).values.T
-        if not (best - second > TIED_WITHIN).all():
+        if (settings.num_beams or 1) == 1 and not (best - second > TIED_WITHIN).all():
             return None
-        new = made.sequences[0, len(ids) :].tolist()
+        new = made.sequences[0, 1 if is_seq2seq else len(ids) :].tolist()
         return str(tokenizer.decode(new[:-1] if new[-1] in ends else new, skip_special_tokens=True))
 
     return list(map(reply, prompts))

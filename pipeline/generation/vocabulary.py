@@ -11,14 +11,16 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache.store import cached_folder, key_of
+from pipeline.cache.store import cached_fact, cached_folder, key_of
 from pipeline.errors import RequestError
 from pipeline.files import read_json, write_json
 from pipeline.generation.chat import Messages, render
 from pipeline.generation.model_settings import read_settings, switched_on
 from pipeline.generation.options import as_tuple
+from pipeline.generation.seq2seq import Seq2SeqSettings
 from pipeline.models.language import auto_tokenizer, end_ids
 from pipeline.models.model import Format, Model
+from pipeline.models.seq2seq import is_seq2seq
 
 Prompt = str | Messages | Sequence[int]
 
@@ -45,8 +47,8 @@ class Vocabulary(ABC):
     tidies_spaces: bool = False
     #: What `sanitize_control_tokens` would have a message's text not read as.
     control_tokens: Sequence[str] = ()
-    #: Whether the model is an encoder-decoder, whose reply does not continue its prompt.
-    seq2seq: bool = False
+    #: For an encoder-decoder model. Its beams are here, and not in `settings`.
+    seq2seq: Seq2SeqSettings | None = None
 
     @abstractmethod
     def encode(self, text: str, add_special: bool) -> list[int]: ...
@@ -151,6 +153,10 @@ def vocabulary_of(model: Model) -> Vocabulary:
     facts = read_json(folder / "facts.json")
     if model.trust and (model.path / CUSTOM_GENERATE).is_file():
         facts["settings"]["custom_generate"] = CUSTOM_GENERATE
+    if is_seq2seq(model):
+        stated = cached_fact(key_of("generation settings", key), lambda: read_settings(model.path))
+        facts["seq2seq"] = Seq2SeqSettings.of(stated, model.name)
+        facts["settings"].pop("num_beams", None)
     return TransformersVocabulary(folder / "tokenizer.json", model.inputs[0].value_limit or 0, **facts)
 
 

@@ -30,7 +30,7 @@ def require_language_model(model: Model) -> None:
     if not is_language_model(model):
         raise UnsupportedError(
             f"{model.name} cannot generate text. That takes a GGUF file, or the transformers folder of a "
-            "decoder-only language model with its tokenizer."
+            "decoder-only or encoder-decoder language model with its tokenizer."
         )
 
 

@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from pipeline.build.kinds import DECODER, SEQ2SEQ
 from pipeline.engines.base import Engine
 from pipeline.engines.choice import DeviceRequest
 from pipeline.errors import UnavailableError
+from pipeline.models.model import Model
 from pipeline.tasks.base import RunFacts
 
 
-def why_one_forward_pass(run: RunFacts) -> str | None:
+def why_one_forward_pass(run: RunFacts, model: Model) -> str | None:
     """What in the rest of the request shows that it is for one forward pass, if anything does."""
     config, data, engines = run.config, run.data, run.engines
     if not any(engine.formats for engine in engines):
@@ -18,10 +20,13 @@ def why_one_forward_pass(run: RunFacts) -> str | None:
         return "the inputs or outputs are given as tensors"
     if not run.job_takes_any_graph or config.job.get("profile"):
         return "this job is for tensors"
-    able = [engine for engine in engines if (engine.formats or engine.text_formats) and _fits(engine, config)]
-    if any(engine.text_formats for engine in able):
+    kind = DECODER.for_model(model)
+    if kind is SEQ2SEQ and not (data or getattr(run, "rows_come_later", False)):
+        return "an encoder-decoder model generates only from data, or with task=generate"
+    able = [engine for engine in engines if (engine.formats or kind.formats(engine)) and _fits(engine, config)]
+    if any(map(kind.formats, able)):
         return None
-    if not any(engine.text_formats for engine in engines):
+    if not any(map(kind.formats, engines)):
         return f"{engines[0].name} does not generate"
     return "no engine here generates with these settings" if able else None
 

@@ -15,7 +15,7 @@ from pipeline.build.decoder.convert import context_of
 from pipeline.build.decoder.graph import DecoderBuild, DecoderGraph, require_room
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import DEFAULT_SEQUENCE_LENGTH
-from pipeline.build.kinds import DECODER
+from pipeline.build.kinds import DECODER, GraphKind
 from pipeline.cache.store import key_of
 from pipeline.config.old_names import SHARED_OPTIONS
 from pipeline.config.rules import rule
@@ -37,6 +37,7 @@ from pipeline.generation.reply import CONTEXT, LENGTH
 from pipeline.generation.vocabulary import fixed_prompts, passages, vocabulary_of
 from pipeline.models.language import is_language_model, require_language_model
 from pipeline.models.model import Arrays, Format, Model
+from pipeline.models.seq2seq import is_seq2seq, names_seq2seq
 from pipeline.tasks.base import RunFacts, Task, Total
 from pipeline.tasks.batches import Batching, Encoded, Positions
 from pipeline.tasks.choosing import choices_workload, chosen, with_choices
@@ -71,7 +72,7 @@ class _CheckRows(Rows):
 class Generate(Task):
     name = "generate"
     files = (*TOKENIZER_PARTS, "additional_chat_templates/default.jinja")
-    kind = DECODER
+    kind: ClassVar[GraphKind] = DECODER
     totals: ClassVar[Mapping[str, Total]] = {
         UNFINISHED: Total("rows_unfinished", UNFINISHED_WARNING),
         OUTPUT_TOKENS: Total("output_tokens", has_rate=True),
@@ -121,11 +122,12 @@ class Generate(Task):
 
     @classmethod
     def matches(cls, model: Model) -> bool:
-        return is_language_model(model)
+        return is_language_model(model) or is_seq2seq(model)
 
     @classmethod
     def suits(cls, config: Mapping[str, Any]) -> bool:
-        return str((config.get("architectures") or [""])[0]).endswith(("ForCausalLM", "LMHeadModel"))
+        architecture = str((config.get("architectures") or [""])[0])
+        return architecture.endswith(("ForCausalLM", "LMHeadModel")) or names_seq2seq(config)
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
         require_scorable(data, bool(self.choices), bool(self.json_schema))
@@ -137,7 +139,7 @@ class Generate(Task):
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
         is_asked_for = model.format is Format.GGUF or options.keys() - SHARED_OPTIONS.keys()
-        why = None if is_asked_for else why_one_forward_pass(run)
+        why = None if is_asked_for else why_one_forward_pass(run, model)
         return why and f"One forward pass is run, and no text generated: {why}. To confirm that, set task=tensors."
 
     def for_run(self, model: Model, run: RunFacts) -> tuple[Task, Model]:
@@ -145,14 +147,21 @@ class Generate(Task):
         return self.for_model(model)
 
     def for_model(self, model: Model) -> tuple[Task, Model]:
+        if is_seq2seq(model):
+            from pipeline.tasks.generate_seq2seq import GenerateSeq2Seq
+
+            return GenerateSeq2Seq.like(self).for_model(model)
         require_language_model(model)
+        self._read_options(model)
+        return self, model
+
+    def _read_options(self, model: Model) -> None:
         stop = self.stop if isinstance(self.stop, list) else [] if self.stop is None else [self.stop]
         # A command line has no easy way to hold a line break.
         stop = [text.replace("\\n", "\n").replace("\\t", "\t") if isinstance(text, str) else text for text in stop]
         names = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "ignore_settings")
         self._options = Options.of("task.", stop=stop, **{name: getattr(self, name) for name in names})
         self.context = context_of(model, self.max_length, "task.max_length")
-        return self, model
 
     def for_build(self, build: Build) -> Build:
         self.context = min(self.context, cast(DecoderBuild, build).context)

@@ -4,8 +4,9 @@ import logging
 from dataclasses import fields, replace
 
 from pipeline.build.build import Build
-from pipeline.build.decoder.gate import judge
+from pipeline.build.decoder.gate import Cases, continuations, judge, own_replies
 from pipeline.build.decoder.graph import DecoderBuild
+from pipeline.build.decoder.seq2seq import Seq2SeqBuild, settings_of
 from pipeline.build.inputs import sequence_limit
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
@@ -17,6 +18,7 @@ from pipeline.errors import RequestError
 from pipeline.generation.vocabulary import vocabulary_of
 from pipeline.models.language import sliding_window
 from pipeline.models.model import Format, Model
+from pipeline.models.seq2seq import is_seq2seq, positions_of
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,8 @@ NOTABLE_RATIO = 1.1
 
 
 def context_of(model: Model, asked: int | None, key: str) -> int:
-    own = sequence_limit(model.inputs)
+    """The most tokens in a prompt and its reply together, or in the source of an encoder-decoder model."""
+    own = positions_of(model, "encoder") if is_seq2seq(model) else sequence_limit(model.inputs)
     if asked and own and asked > own:
         raise RequestError(f"{key} is {asked:,}, but {model.name} has positions for {own:,} tokens. Lower it.")
     return asked or own or DEFAULT_CONTEXT
@@ -47,8 +50,32 @@ def convert_decoder(build: Build, limits: ParityConfig) -> DecoderBuild:
         dropped = f"{engine.name} drops the sliding window of {source.name}"
         log.warning("%s, so the context ends at %d tokens, where they still agree.", dropped, window)
         built = replace(built, context=window)
-    quality, operators = judge(built, _reference(plain))
-    what = f"{source.name} on {engine.name} at {target.precision}"
+    return _gated(built, _reference(plain), continuations(built), limits)
+
+
+def convert_seq2seq(build: Build, limits: ParityConfig) -> DecoderBuild:
+    """The same for an encoder-decoder model."""
+    source, words = build.model, vocabulary_of(build.model)
+    parts = {part.name: getattr(build, part.name) for part in fields(build)}
+    plain = Seq2SeqBuild(
+        **parts, vocabulary=words, context=context_of(source, None, ""), reply_limit=reply_limit(source)
+    )
+    model, cache_hit = build.engine.for_seq2seq(source, settings_of(words).decoder_start_token_id, build.target)
+    reference = _reference(plain)
+    assert reference
+    cases = own_replies(reference, plain.reply_limit)
+    return _gated(replace(plain, model=model, cache_hit=cache_hit), reference, cases, limits)
+
+
+def reply_limit(model: Model) -> int:
+    """The most tokens in an encoder-decoder model's reply. Its last token is not fed back, so it needs no position."""
+    return positions_of(model, "decoder") or DEFAULT_CONTEXT
+
+
+def _gated(built: DecoderBuild, reference: DecoderBuild | None, cases: Cases, limits: ParityConfig) -> DecoderBuild:
+    engine, target = built.engine, built.target
+    quality, operators = judge(built, reference, cases)
+    what = f"{built.model.name} on {engine.name} at {target.precision}"
     if operators:
         operators.enforce(what, target.device, engine.strict)
     quality.enforce(limits, target.precision, what)

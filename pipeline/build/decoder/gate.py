@@ -15,6 +15,7 @@ from pipeline.devices.cpu import cpu_flags
 from pipeline.engines.decoder import Request
 from pipeline.engines.placement import Placement
 from pipeline.errors import RunError
+from pipeline.generation.logits import with_settings
 from pipeline.generation.vocabulary import passages
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,11 @@ GATE_VERSION = 1
 #: The lengths of the prompts. They are unequal, so that padding is checked too.
 PROMPT_TOKENS = (16, 24)
 PREDICTED_TOKENS = 64
+#: The same for an encoder-decoder model.
+SOURCE_TOKENS, REPLY_TOKENS = (32, 48), 32
+
+#: Prompts, and the tokens to be predicted after each.
+Cases = tuple[list[list[int]], list[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,8 @@ class ForcedDecoding:
     operators: dict[str, Any] | None
 
 
-def judge(build: DecoderBuild, reference: DecoderBuild | None) -> tuple[Quality, Placement | None]:
-    prompts, truths = _cases(build)
+def judge(build: DecoderBuild, reference: DecoderBuild | None, cases: Cases) -> tuple[Quality, Placement | None]:
+    prompts, truths = cases
     ours = _forced(build, prompts, truths)
     tokens, operators = sum(map(len, truths)), Placement(**ours.operators) if ours.operators else None
     if reference is None:
@@ -46,7 +52,8 @@ def judge(build: DecoderBuild, reference: DecoderBuild | None) -> tuple[Quality,
     return Quality(math.exp(ours.loss), tokens, agreement, math.exp(theirs.loss), ratio), operators
 
 
-def _cases(build: DecoderBuild) -> tuple[list[list[int]], list[list[int]]]:
+def continuations(build: DecoderBuild) -> Cases:
+    """The start of each passage, and how it goes on."""
     words = build.vocabulary
     encoded = (words.prompt_ids(text, chat=False, system=None) for text in passages())
     # A runtime may stop at an end token, even one that it was forced to take.
@@ -56,6 +63,24 @@ def _cases(build: DecoderBuild) -> tuple[list[list[int]], list[list[int]]]:
     count = min(PREDICTED_TOKENS, shortest - max(cuts))
     pairs = list(zip(texts, cuts, strict=True))
     return [text[:cut] for text, cut in pairs], [text[cut : cut + count] for text, cut in pairs]
+
+
+def own_replies(source: DecoderBuild, most: int) -> Cases:
+    """The start of each passage, and the source model's reply. A translator or a summariser continues no text."""
+    words, prompts, count = source.vocabulary, [], min(REPLY_TOKENS, most)
+    for row, text in enumerate(passages()):
+        ids = words.prompt_ids(text, chat=False, system=None)
+        prompts.append([*ids[:-1][: min(SOURCE_TOKENS[row % len(SOURCE_TOKENS)], source.context) - 1], ids[-1]])
+
+    def reply() -> list[list[int]]:
+        # So that each reply has its whole length, and is not one phrase over and over.
+        rules = {"suppress_tokens": words.end_ids, "no_repeat_ngram_size": 2}
+        with source.open() as graph:
+            request = Request(prompts, count, with_settings(None, rules, [[]] * len(prompts), count))
+            steps = list(graph.checked_steps(request))
+        return [[step[row] for step in steps] for row in range(len(prompts))]
+
+    return prompts, cached_fact(key_of("replies", GATE_VERSION, source.identity(), prompts, count), reply)
 
 
 def _forced(build: DecoderBuild, prompts: list[list[int]], truths: list[list[int]]) -> ForcedDecoding:

@@ -28,6 +28,7 @@ from pipeline.engines.onnxruntime.package import (
 )
 from pipeline.engines.onnxruntime.providers import COREML, CUDA, TENSORRT, WEBGPU, ExecutionProviderDispatch
 from pipeline.engines.onnxruntime.recogniser import OnnxRuntimeRecogniser, Runtimes, as_graphs, encoder_of
+from pipeline.engines.onnxruntime.seq2seq import OnnxRuntimeSeq2Seq, as_seq2seq_graphs
 from pipeline.engines.onnxruntime.session import (
     FUSION_CHOICES,
     OPTION_NAMES,
@@ -39,6 +40,7 @@ from pipeline.engines.onnxruntime.session import (
     session_options,
 )
 from pipeline.engines.recogniser import Recogniser
+from pipeline.engines.seq2seq import Seq2SeqDecoder
 from pipeline.errors import PipelineError, RequestError, RunError, UnavailableError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.model import Arrays, Format, Model
@@ -54,6 +56,7 @@ NOT_FOR_A_PROBE = ("enable_cuda_graph", "trt_engine_cache", "trt_profile", "Mode
 
 class OnnxRuntimeEngine(Engine):
     name = package = "onnxruntime"
+    seq2seq_formats: Collection[Format] = (Format.TRANSFORMERS,)
     speech_formats: Collection[Format] = (Format.TRANSFORMERS,)
     devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL, DeviceType.VULKAN)
     # CoreML splits a graph of varying shapes into many pieces, and is then slower than the CPU.
@@ -124,6 +127,24 @@ class OnnxRuntimeEngine(Engine):
             # With one thread a session has no pool: each caller does its own work, on shared weights.
             return [self.open(model, target)] * count
         return super().open_streams(model, target, count)
+
+    def seq2seq_rank(self, device: Device) -> int:
+        # The cache is kept in host memory, so an accelerator would spend each step on copying it.
+        return 1 if device.type is DeviceType.CPU else 4
+
+    def for_seq2seq(self, model: Model, start_id: int, target: Target) -> tuple[Model, bool]:
+        if self._captures(target):
+            raise UnsupportedError("A CUDA graph does not apply to generation. Remove enable_cuda_graph.")
+        return as_seq2seq_graphs(model, target)
+
+    def open_seq2seq(
+        self, model: Model, start_id: int, end_ids: Sequence[int], target: Target, count: int
+    ) -> list[Seq2SeqDecoder]:
+        def opened() -> Seq2SeqDecoder:
+            encoder, decoder = self._start(encoder_of(model), target), self._start(model, target)
+            return OnnxRuntimeSeq2Seq(encoder, decoder, start_id, target.device)
+
+        return [opened()] * count if target.threads == 1 else [opened() for _ in range(count)]
 
     def recogniser_rank(self, device: Device) -> int:
         return 2

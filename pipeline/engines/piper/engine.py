@@ -9,7 +9,7 @@ from pipeline.engines.onnxruntime.session import OPTION_NAMES
 
 class PiperEngine(OnnxRuntimeEngine):
     name = "piper"
-    formats = speech_formats = ()
+    formats = seq2seq_formats = speech_formats = ()
     speaks = True
     option_names = tuple(name for name in OPTION_NAMES if name not in ("fusion", "buckets"))
 

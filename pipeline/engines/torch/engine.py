@@ -12,6 +12,7 @@ from pipeline.devices.nvidia import no_cuda_because
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
 from pipeline.engines.decoder import Decoder
 from pipeline.engines.recogniser import Recogniser
+from pipeline.engines.seq2seq import Seq2SeqDecoder
 from pipeline.errors import UnavailableError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.model import TORCH_FORMATS, Arrays, Format, Model
@@ -26,6 +27,7 @@ class TorchEngine(Engine):
     name = package = "torch"
     formats = TORCH_FORMATS
     text_formats: tuple[Format, ...] = (Format.TRANSFORMERS,)
+    seq2seq_formats: tuple[Format, ...] = (Format.TRANSFORMERS,)
     speech_formats: tuple[Format, ...] = (Format.TRANSFORMERS,)
     devices: tuple[DeviceType, ...] = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL, DeviceType.VULKAN)
     # torch's Vulkan back end is unmaintained, and has few operators.
@@ -95,11 +97,21 @@ class TorchEngine(Engine):
         return TorchSession(model, target, CudaOptions(**self.options))
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
-        if self.options.get("cuda_graphs"):
-            raise UnsupportedError("torch's cuda_graphs does not apply to generation. Remove it, or set task=tensors.")
+        self._refuse_cuda_graphs()
         from pipeline.engines.torch.decoder import TorchDecoder
 
         return TorchDecoder(model, target, bool(self.uses_tf32(target)))
+
+    def seq2seq_rank(self, device: Device) -> int:
+        return 2
+
+    def open_seq2seq(
+        self, model: Model, start_id: int, end_ids: Sequence[int], target: Target, count: int
+    ) -> list[Seq2SeqDecoder]:
+        self._refuse_cuda_graphs()
+        from pipeline.engines.torch.seq2seq import TorchSeq2Seq
+
+        return [TorchSeq2Seq(model, start_id, target, bool(self.uses_tf32(target))) for _ in range(count)]
 
     def recogniser_rank(self, device: Device) -> int:
         return 4
@@ -123,6 +135,10 @@ class TorchEngine(Engine):
     def check_device(self, device: Device) -> None:
         if device.type is not DeviceType.CUDA and (on := [key for key in CUDA_ONLY if self.options.get(key)]):
             raise UnsupportedError(f"{self.name}'s {on[0]} exists on CUDA only, and this is {device}. Remove it.")
+
+    def _refuse_cuda_graphs(self) -> None:
+        if self.options.get("cuda_graphs"):
+            raise UnsupportedError("torch's cuda_graphs does not apply to generation. Remove it, or set task=tensors.")
 
 
 def _is_stateless(model: Model) -> bool:

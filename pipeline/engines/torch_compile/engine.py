@@ -18,7 +18,7 @@ WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no
 class TorchCompileEngine(TorchEngine):
     name = "torch_compile"
     formats = TORCH_FORMATS - {Format.TORCHSCRIPT}
-    text_formats = speech_formats = ()
+    text_formats = seq2seq_formats = speech_formats = ()
     devices = (DeviceType.CPU, DeviceType.CUDA, DeviceType.METAL)
     option_names = ("mode", "dynamic", *CUDA_OPTIONS)
     switches = ("dynamic", *CUDA_OPTIONS)
