@@ -33,6 +33,8 @@ class JobHooks:
     exact_batches = True
     #: Whether it can run a decoder too. If not, `task=auto` gives it one forward pass of a language model.
     takes_any_graph = False
+    #: Whether a caller will give rows to the open predictor, though the config names no data.
+    rows_come_later = False
 
     def check(self, context: "RunContext") -> None:
         """Refuse a wrong request before any model is loaded."""
@@ -143,10 +145,11 @@ class RunContext:
         wait_for_quiet(seconds)
 
 
-def context_with(part: str, config: dict[str, Any], exact_batches: bool | None = None) -> RunContext:
+def context_with(part: str, config: dict[str, Any], for_callers_rows: bool = False) -> RunContext:
     """Run the config's stages, with no job, until the context has its `model` or its `build`."""
     context, job = RunContext(sections(config), RunRecord()), JobHooks()
-    job.exact_batches = context.job.exact_batches if exact_batches is None else exact_batches
+    job.exact_batches = not for_callers_rows and context.job.exact_batches
+    job.rows_come_later = for_callers_rows
     job.takes_any_graph, context.job = True, job
     for name, settings in stage_order(config["stages"]).items():
         if part not in vars(context):

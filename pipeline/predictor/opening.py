@@ -23,7 +23,7 @@ def built_context(overrides: Sequence[str], config_dir: PathLike | None, config_
         )
     sys.path += [path for path in composer.import_paths if path not in sys.path]
     try:
-        return context_with("build", config, exact_batches=False)
+        return context_with("build", config, for_callers_rows=True)
     except PipelineError as error:
         if (masked := Secrets.found_in(config).mask_text(str(error))) != str(error):
             raise type(error)(masked) from None

@@ -36,7 +36,8 @@ def register(config: dict[str, Any], name: str, run_id: str, settings: dict[str,
     """Register the model. Returns its version, and whether it had to be exported to be stored."""
     context = context_with("build", config)
     # What an engine decodes or speaks with is made again from the source.
-    is_one_graph = context.build.model.format is Format.ONNX and context.task.kind not in (SPEECH, VOICE)
+    is_decoded = context.task.kind in (SPEECH, VOICE) or context.build.quality is not None
+    is_one_graph = context.build.model.format is Format.ONNX and not is_decoded
     model = context.build.model if is_one_graph else context.model
     if is_exported := model.format not in (Format.ONNX, *SELF_CONTAINED):
         model = export_to_onnx(model, context.hints, lambda: context.samples).model
