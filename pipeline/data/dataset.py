@@ -119,6 +119,10 @@ class Dataset:
     def label_column(self) -> str | None:
         return self.column(self.config.label) if self.config.label is not None else None
 
+    @property
+    def group_column(self) -> str | None:
+        return self.column(self.config.group) if self.config.group is not None else None
+
     @cached_property
     def label_names(self) -> list[str] | None:
         """The name of each id in the label column, where the files give them."""

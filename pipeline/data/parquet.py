@@ -37,8 +37,10 @@ class ParquetReader(Reader):
         """The names of a ClassLabel, as the `datasets` library stores them."""
         try:
             feature = json.loads(self._features)["info"]["features"][column]
+            # A list of them, such as a tag for each word.
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             return [str(name) for name in feature["names"]] if feature["_type"] == "ClassLabel" else None
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return None
 
     def layout(self) -> str | None:

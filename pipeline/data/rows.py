@@ -129,7 +129,8 @@ def as_names(given: object) -> list[str]:
 
 
 def named_columns(config: DataConfig) -> list[str]:
-    return [name for given in (config.column, config.label, *config.inputs.values()) for name in as_names(given)]
+    keys = (config.column, config.label, config.group, *config.inputs.values())
+    return [name for given in keys for name in as_names(given)]
 
 
 def plain_name(name: str) -> str:

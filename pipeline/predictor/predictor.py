@@ -64,8 +64,8 @@ class Predictor:
         from pipeline.predictor.opening import built_context
 
         context = built_context(overrides, config_dir, config_name)
-        graphs = context.build.open_streams(context.number("streams") or 1)
         tables = TableReader(context.task, context.model, context.data_config)
+        graphs = context.build.open_streams(context.number("streams") or 1)
         return cls(context.task, graphs, context.batching, context.config.job.get("on_error") == "skip", None, tables)
 
     def predict(self, rows: Any) -> pa.Table:
@@ -79,6 +79,7 @@ class Predictor:
         if (runner := self._runner).task is not task:
             runner = self._runner = replace(runner, task=task)
         results = (len(table) == 1 and self._one_row(runner, table)) or self._all_rows(runner, table)
+        results |= task.final_columns(_whole(table, results))
         for column, total in task.totals.items():
             if (
                 total.warning
@@ -183,6 +184,11 @@ class Predictor:
 def answer_with(task: Task, graph: Graph, feeds: Arrays) -> Arrays:
     """How the gate takes a batch through a build that it has opened."""
     return Predictor(task, [graph]).answer(feeds)
+
+
+def _whole(table: pa.Table, results: dict[str, Any]) -> Iterator[tuple[Rows, pa.Table]]:
+    """A generator, so that a task with no final columns does not pay for the table."""
+    yield Rows(table), pa.table({name: as_arrow(column) for name, column in results.items()})
 
 
 def _on_threads(calls: Calls, threads: int) -> Generator[tuple[int, list[pa.Table]]]:

@@ -33,6 +33,7 @@ PLACE_KEYS = {"job": ("output", "overwrite", "address"), "model": ("token", "ref
 SWAPPABLE_GROUPS = ("device", "engine")
 FIXED_GROUPS = ("model", "task", "job", "experiment")
 AUTO_TASK, TENSORS_TASK = "pipeline.tasks.auto.AutoTask", "pipeline.tasks.tensors.Tensors"
+CLASSIFY_TEXT_TASK = "pipeline.tasks.classify_text.ClassifyText"
 PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path")
 
 
@@ -60,7 +61,7 @@ def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     if not all(isinstance(stored.get(group), dict) for group in ("model", "engine", "job", "tracking")):
         raise RequestError(f"Run {run.id} has no whole config. Restore its result.json.")
     experiment, output = stored["tracking"].get("experiment"), stored["job"].get("output")
-    stored = _without_places(pinned(_migrated(stored, run), run))
+    stored = _without_places(pinned(_with_its_task(_migrated(stored, run), run), run))
     if trust:
         launch.helpers.import_paths = [*launch.helpers.import_paths, run.environment.get("working_dir", "")]
     else:
@@ -95,6 +96,20 @@ def _migrated(stored: dict[str, Any], run: RunRecord) -> dict[str, Any]:
     if parity.get("min_agreement") == FORMER_DEFAULTS["parity.min_agreement"]:
         parity["min_agreement"] = None
     return stored | {"task": task, "parity": parity}
+
+
+def _with_its_task(stored: dict[str, Any], run: RunRecord) -> dict[str, Any]:
+    """The config with the task that ran in place of `auto`, where that may now choose a newer one."""
+    is_older = "group" not in stored.get("data", {}) or "reason" in run.task
+    if stored.get("task", {}).get("_target_") != AUTO_TASK or not is_older:
+        return stored
+    name, parity = run.task.get("name"), run.build.get("parity", {})
+    # A model with several classes is no reranker.
+    if name == "classify_text" and ("order" in parity or "agreement" not in parity):
+        return stored | {"task": stored["task"] | {"_target_": CLASSIFY_TEXT_TASK}}
+    if name == "tensors" and {"input_ids", "pixel_values"} & set(run.data.get("shapes", {})):
+        return stored | {"task": stored["task"] | {"_target_": TENSORS_TASK}}
+    return stored
 
 
 def _is_ours(override: str) -> bool:

@@ -1,11 +1,12 @@
 """A task owns all that depends on what a model is for: its options, files and graphs, rows to columns, and scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.build.build import Build
@@ -82,6 +83,8 @@ class Task(ABC):
     times_whole_rows = False
     #: Whether it can add `segments`, from which subtitles are written.
     gives_segments = False
+    #: Whether it reads `data.group`. If not, that key is refused.
+    takes_groups = False
 
     @classmethod
     def wants(cls) -> Wants:
@@ -104,6 +107,15 @@ class Task(ABC):
 
         `config` is the model's config.json. Not every source calls this, so `prepare` refuses the same.
         """
+
+    @classmethod
+    def applies(cls, model: Model, options: Mapping[str, Any], run: RunFacts | None) -> bool:
+        """Whether a request on a model that matches may be for this task. If not, `task=auto` passes over it."""
+        return True
+
+    def former_task(self) -> "Task | None":
+        """What `task=auto` chose before it had this task. A job that has saved rows of that one is finished with it."""
+        return None
 
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
@@ -166,6 +178,13 @@ class Task(ABC):
     def columns(self, answer: Arrays) -> dict[str, Any]:
         """The output's columns, as NumPy or Arrow arrays."""
         return dict(answer)
+
+    def final_columns(self, results: Iterable[tuple[Rows, pa.Table]]) -> dict[str, pa.Array]:
+        """Columns that depend on other rows, such as a rank, for the whole input. They may replace some of `columns`.
+
+        `results` gives all rows in their order, each part with its columns. Those of a row that failed are null.
+        """
+        return {}
 
     def example_answer(self, graph: Graph) -> Arrays:
         """Any answer to the smallest batch, from which a table with no rows gets its columns."""
@@ -235,3 +254,8 @@ class Task(ABC):
     def identity(self) -> Any:
         """Everything besides the model and the data's own files that decides the answers."""
         return [self.name, {key: value for key, value in vars(self).items() if not key.startswith("_")}]
+
+
+def check_group(task: Task, group: str | None) -> None:
+    if group is not None and not task.takes_groups:
+        raise RequestError(f"data.group is for the task rerank, and this is {task.name}. Remove it.")

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +19,7 @@ import pyarrow as pa
 
 from pipeline.data.dataset import InputChangedError
 from pipeline.data.own_outputs import mark_of, write_mark
+from pipeline.data.rows import Rows
 from pipeline.data.writers import Output, npy_dtype, writer_for
 from pipeline.errors import RequestError, RunError
 from pipeline.files import replacing
@@ -73,7 +75,9 @@ class Assembly:
     def __init__(self, plan: PredictPlan) -> None:
         self._plan, self._data, self._totals = plan, plan.data, plan.task.totals
         self._schema = pa.unify_schemas([plan.journal.schema(), pa.schema([(ERROR, pa.string())])])
-        self._made = shown(self._schema.names)
+        # If every row failed there is nothing to make them from.
+        self._final = plan.task.final_columns(self._saved()) if shown(self._schema.names) else {}
+        self._made = shown(list(dict.fromkeys([*self._schema.names, *self._final])))
         self._names = output_names(plan.data.schema.names, self._made, plan.skip_errors)
         self.results = [self._names[name] for name in self._made]
 
@@ -84,19 +88,26 @@ class Assembly:
         #: The results of some rows, spread evenly over the output.
         self.answers: Answers = {name: [] for name in self._made}
         label = self._data.label_column
+        for rows, saved in self._saved():
+            final = {name: column.slice(rows.first, len(rows)) for name, column in self._final.items()}
+            results = pa.table(dict(zip(saved.column_names, saved.columns, strict=True)) | final)
+            self._count(results, rows.first)
+            self._sample(results, rows.first)
+            if self._scorer and self._made:
+                self._scorer.add(rows.values(label) if label else [], results)
+            table = rows.table
+            for name, free in self._names.items():
+                table = table.append_column(free, results[name])
+            yield table
+
+    def _saved(self) -> Iterator[tuple[Rows, pa.Table]]:
+        """The input in slices of bounded size, each with its saved results."""
         for rows in self._data.windows():
             start = 0
-            labels = rows.values(label) if label else []
             for results in self._plan.journal.in_order(rows.first, len(rows), self._schema):
-                self._count(results, rows.first + start)
-                self._sample(results, rows.first + start)
-                if self._scorer and self._made:
-                    self._scorer.add(labels[start : start + results.num_rows], results)
                 table = rows.table.slice(start, results.num_rows)
-                for name, free in self._names.items():
-                    table = table.append_column(free, results[name])
+                yield replace(rows, table=table, problems={}, first=rows.first + start), results
                 start += results.num_rows
-                yield table
 
     def metrics(self) -> dict[str, float]:
         """The counts and scores of the whole output, resumed rows included."""

@@ -23,6 +23,7 @@ from pipeline.predictor.context import RunContext
 from pipeline.process.parent import FreshCall
 from pipeline.records.answers import keep_answers
 from pipeline.records.run import PREDICTIONS_NAME, sections
+from pipeline.tasks.base import Task, check_group
 from pipeline.tasks.released import released_identity
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Predict(PredictConfig, Job):
 
     def check_task(self, context: RunContext) -> None:
         check_profile(context, self.profile)
+        check_group(context.task, context.config.data.group)
         if is_subtitles(self.output) and not context.task.gives_segments:
             raise RequestError(
                 f"Subtitles come from the task transcribe, and this is {context.task.name}. "
@@ -60,6 +62,7 @@ class Predict(PredictConfig, Job):
         """Open the model in a process of its own, where no conversion has touched the memory peak."""
         if self.profile:
             require_profiler(context.build.engine)
+        self._keep_former_task(context)
         self._plan = plan = self._make_plan(context)
         self._built = context.build
         target = plan.build.target
@@ -104,15 +107,34 @@ class Predict(PredictConfig, Job):
             if total.warning and (count := predicted.metrics.get(total.metric)):
                 log.warning(total.warning, count)
 
-    def _make_plan(self, context: RunContext) -> PredictPlan:
-        build, data, task, output = context.build, context.data, context.prepared_task, self._output(context)
-        assert data is not None
-        batching, device, skip_errors = context.batching, build.target.device, self.on_error == "skip"
-        parts = [build.identity(), task.identity(), data.identity(), data.label_column]
+    def _keep_former_task(self, context: RunContext) -> None:
+        """A job that `task=auto` began as another task ends with that one's columns, and loses no rows."""
+        if (former := context.prepared_task.former_task()) is None:
+            return
+        try:
+            former.prepare(context.model, context.data)
+        except RequestError:
+            return
+        if self._journal_of(context, former).has_rows():
+            reason = f"This job's saved rows are those of the task {former.name}, so it goes on with that"
+            log.warning("%s. To start afresh, set task=%s.", reason, context.task.name)
+            context.task = context.prepared_task = former
+            context.record.task.update(name=former.name, reason=reason)
+
+    def _journal_of(self, context: RunContext, task: Task) -> Journal:
+        assert context.data is not None
+        parts = [context.build.identity(), task.identity(), context.data.identity(), context.data.label_column]
         released = self._journal(context, key_of(parts[0], released_identity(task), *parts[2:]))
         journal = self._journal(context, key := key_of(as_values(parts)), released)
         if task.file_column:
-            journal = FileJournal(journal.home, key, output, *task.file_column)
+            return FileJournal(journal.home, key, self._output(context), *task.file_column)
+        return journal
+
+    def _make_plan(self, context: RunContext) -> PredictPlan:
+        build, data, task, output = context.build, context.data, context.prepared_task, self._output(context)
+        assert data is not None
+        journal = self._journal_of(context, task)
+        batching, device, skip_errors = context.batching, build.target.device, self.on_error == "skip"
         # Whole rows, such as recordings, all differ in length, and may take hours.
         warms_up = build.prepares_each_shape and not task.times_whole_rows
         return PredictPlan(

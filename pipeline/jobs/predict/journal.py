@@ -74,6 +74,9 @@ class Journal:
                 raise RequestError("Another job is writing the same output. Wait for it, or change job.output.")
             time.sleep(LOCK_POLL_S)
 
+    def has_rows(self) -> bool:
+        return any(self.folder.glob("*.arrow")) or bool(self._former and self._former.has_rows())
+
     def _adopt_former(self) -> None:
         if (former := self._former) and former.folder.is_dir() and not any(self.folder.glob("*.arrow")):
             shutil.rmtree(self.folder)
