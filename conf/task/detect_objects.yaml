@@ -1,1 +1,2 @@
 _target_: pipeline.tasks.detect_objects.DetectObjects
+threshold: 0.5

@@ -1,1 +1,2 @@
 _target_: pipeline.tasks.embed_image.EmbedImage
+normalize: null

@@ -16,7 +16,7 @@ from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.engines.placement import listed
 from pipeline.errors import PipelineError, brief
-from pipeline.models.model import Arrays
+from pipeline.models.model import Arrays, Part
 from pipeline.models.onnx_file import describe_onnx
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,9 @@ def fused(build: Build) -> Build:
 
 
 def could_gain(build: Build) -> bool:
+    # A detector takes seconds for each image, so that a race would take minutes.
+    if build.model.part is Part.BOXES:
+        return False
     return "Softmax" in describe_onnx(build.model.path).operators and build.model.weights >= FEWEST_WEIGHTS
 
 
@@ -72,8 +75,8 @@ def _speed_up(plain: Build, candidate: Build, batches: list[Arrays]) -> float:
     for _ in range(ROUNDS):
         for number, feeds in enumerate(batches):
             for times, graph in zip(best, graphs, strict=True):
-                start = time.perf_counter()
-                graph.run(feeds)
+                inputs, start = {spec.name: feeds[spec.name] for spec in graph.inputs}, time.perf_counter()
+                graph.run(inputs)
                 times[number] = min(times[number], time.perf_counter() - start)
     for graph in graphs:
         graph.close()

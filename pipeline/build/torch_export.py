@@ -11,6 +11,7 @@ import torch
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import InputHints, batch_size_of, fixed_batch_of, sequence_limit, synthetic_inputs
 from pipeline.build.parity import Parity, compare
+from pipeline.build.queries import in_same_order
 from pipeline.build.samples import FREE_SIZE, Samples
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import Device
@@ -18,14 +19,18 @@ from pipeline.engines.base import Target
 from pipeline.engines.onnxruntime import OnnxRuntimeEngine
 from pipeline.engines.torch.arrays import to_arrays, to_tensors
 from pipeline.errors import ConversionError, PipelineError, RequestError, brief
-from pipeline.models.model import Arrays, Format, Model, TensorSpec
+from pipeline.models.model import Arrays, Format, Model, Part, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.torch_module import TorchModule, load_module
 
 # (batch, sequence). An example size of 0 or 1 would freeze its axis, and equal sizes would tie two axes.
 EXAMPLE = (3, 11)
 CHECKS = ((1, 7), (4, 29), (2, 150))
+#: (height, width) for each of those, where a model takes any.
+IMAGE_SIZES = ((224, 288), (203, 167), (160, 225), (320, 192))
 REAL_ROWS = 16
+# Its images are some twenty times as large as a classifier's.
+REAL_ROWS_OF_A_DETECTOR = 3
 OPSET = 20
 
 Specs = Sequence[TensorSpec]
@@ -43,7 +48,7 @@ class _PositionalModule(torch.nn.Module):
 
 def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Samples | None, path: Path) -> Parity:
     source = load_module(model)
-    cases = _cases(source, specs, hints)
+    cases = _cases(source, specs, hints, model.part is not None)
     if len(cases) <= 1:
         # The source itself takes one shape only.
         feeds = [synthetic_inputs(specs, hints, batch_size_of(specs, hints, None), seed) for seed in (0, 1)]
@@ -56,7 +61,8 @@ def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Sa
                 f"{model.name} fails on {shapes}: {brief(error)}. Check data.shapes and data.dtypes."
             ) from error
     (example, example_outputs), *checks = cases
-    real = _accepted(source, samples.checks(REAL_ROWS, Device.cpu(), calibrated=False)) if samples else []
+    rows = REAL_ROWS_OF_A_DETECTOR if model.part is Part.BOXES else REAL_ROWS
+    real = _accepted(source, samples.checks(rows, Device.cpu(), calibrated=False)) if samples else []
     checks += real
     if not example_outputs:
         raise RequestError(f"{model.name} returns no tensor. Return a tensor, or a tuple or dict of them.")
@@ -72,19 +78,26 @@ def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Sa
         raise ConversionError(
             f"{model.name} cannot be exported to ONNX: {brief(cause)}. Use engine=torch, which needs no export."
         ) from error
-    return compare([outputs for _, outputs in checks], actual, samples.origin if samples and real else "synthetic")
+    expected = [outputs for _, outputs in checks]
+    actual = list(map(in_same_order, expected, actual)) if model.part is Part.BOXES else actual
+    return compare(expected, actual, samples.origin if samples and real else "synthetic")
 
 
-def _cases(source: TorchModule, specs: Specs, hints: InputHints) -> list[tuple[Arrays, Arrays]]:
+def _cases(source: TorchModule, specs: Specs, hints: InputHints, varies_images: bool) -> list[tuple[Arrays, Arrays]]:
     """Inputs and the source's outputs, example first, for each of our shapes that the source takes."""
     fixed, candidates = fixed_batch_of(specs), []
     tokens = {spec.name for spec in specs if spec.shape == ("batch", "sequence")}
     shapes = {name: shape for name, shape in hints.shapes.items() if name not in tokens}
     for seed, (batch, sequence) in enumerate((EXAMPLE, *CHECKS)):
         length = min(sequence, sequence_limit(specs) or sequence)
-        sized = replace(hints, free_size=FREE_SIZE, sequence_length=length, shapes=shapes)
+        images = {spec.name: (batch, 0, *IMAGE_SIZES[seed]) for spec in specs if varies_images and _is_any_image(spec)}
+        sized = replace(hints, free_size=FREE_SIZE, sequence_length=length, shapes=shapes | images)
         candidates.append(synthetic_inputs(specs, sized, fixed or batch, seed, padded=True))
     return _accepted(source, candidates)
+
+
+def _is_any_image(spec: TensorSpec) -> bool:
+    return (spec.shape or ())[2:] == ("height", "width")
 
 
 def _accepted(source: TorchModule, candidates: list[Arrays]) -> list[tuple[Arrays, Arrays]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.errors import UnsupportedError, brief
 from pipeline.files import read_json_if_present
+from pipeline.models.timm_config import timm_settings
 
 #: The endings that a processor's name has had, over transformers' releases and back ends.
 NAME_ENDING = re.compile(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$")
@@ -14,11 +15,15 @@ OWN_PIXELS = "or remove its file and use task=tensors on pixels that you prepare
 
 def processor_settings(folder: Path) -> dict[str, Any]:
     """The image processor's settings, from the file that transformers prefers. Empty if there are none."""
+    if of_timm := timm_settings(folder):
+        return of_timm
     nested = read_json_if_present(folder / "processor_config.json").get("image_processor")
     return dict(nested or read_json_if_present(folder / "preprocessor_config.json"))
 
 
 def stated_channels(folder: Path) -> Any:
+    if of_timm := timm_settings(folder):
+        return of_timm.get("input_size", [3])[0]
     config = read_json_if_present(folder / "config.json")
     return (config.get("vision_config") or config).get("num_channels", 3)
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,6 +15,7 @@ from pipeline.models.model import Format
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.side_files import TOKENIZER_FILES, asset_names, names_in
 from pipeline.models.sniff import already_converted, read_head, sniff
+from pipeline.models.timm_config import timm_settings
 
 # In order of preference; only one set of weights is ever needed.
 WHOLE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -166,7 +168,7 @@ def _single_file(entry: Path) -> Layout:
         return Layout(model_format, entry.parent, entry, parts)
     # Published ONNX files lie in onnx/, one level below their tokenizer.
     homes = [entry.parent, entry.parent.parent] if entry.parent.name == "onnx" else [entry.parent]
-    assets = next((home for home in homes if any((home / name).is_file() for name in PREPROCESSORS)), None)
+    assets = next(filter(_has_preprocessor, homes), None)
     root = assets or entry.parent
     files = [entry, *(entry.parent / name for name in companions(entry))]
     if model_format is Format.ONNX:
@@ -174,6 +176,15 @@ def _single_file(entry: Path) -> Layout:
     if assets:
         files += [assets / name for name in asset_names(names_in(assets))]
     return Layout(model_format, root, entry, {f.relative_to(root).as_posix(): f for f in files}, assets)
+
+
+def _has_preprocessor(folder: Path) -> bool:
+    if any((folder / name).is_file() for name in PREPROCESSORS):
+        return True
+    # Any other program's config.json may lie beside a lone model file.
+    with suppress(RequestError, TypeError):
+        return bool(timm_settings(folder))
+    return False
 
 
 def _locate_among(paths: Sequence[Path]) -> Layout:

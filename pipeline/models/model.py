@@ -37,6 +37,16 @@ class Format(StrEnum):
     MLX = "mlx"
 
 
+class Part(StrEnum):
+    """What a task reads of a transformers model, where that is less than the model computes."""
+
+    #: One vector for an image, or for a text: one side of a model such as CLIP.
+    IMAGE = "image"
+    TEXT = "text"
+    #: A detector's scores and boxes.
+    BOXES = "boxes"
+
+
 TORCH_FORMATS = frozenset({Format.PT2, Format.TORCHSCRIPT, Format.TRANSFORMERS, Format.PYTHON, Format.PICKLE})
 
 
@@ -101,6 +111,7 @@ class Model:
     origin: Path | None = None
     #: Whether to load a transformers model without its head, to read hidden states.
     headless: bool = False
+    part: Part | None = None
     #: Whether a text task has token_type_ids for a transformers model whose config does not ask for them.
     offers_types: bool = False
     #: How the loaded module differs from the first release's, whose exports and saved rows then do not serve.

@@ -14,7 +14,7 @@ from pipeline.errors import RequestError
 from pipeline.files import read_json, read_json_if_present, user_path
 from pipeline.models.ggml_reader import with_ggml_signature
 from pipeline.models.layout import Layout, locate
-from pipeline.models.model import OWN_CLASS, Format, Model, TensorSpec
+from pipeline.models.model import OWN_CLASS, Format, Model, Part, TensorSpec
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.side_files import asset_names, is_pooling_file, matching, names_in
 
@@ -88,6 +88,13 @@ def with_optional_inputs(model: Model, offered: Collection[str]) -> Model:
         return model
     model = replace(model, inputs=(*model.inputs, *map(TensorSpec, added)), sha256=key_of(model.sha256, added))
     return with_torch_signature(model, remember=False)
+
+
+def with_part(model: Model, part: Part, headless: bool = False) -> Model:
+    """A transformers model as that part alone. Its `corrections` name the part, which keeps its builds apart."""
+    if model.format is not Format.TRANSFORMERS:
+        return model
+    return with_torch_signature(replace(model, part=part, headless=headless, corrections=(f"only {part}",)))
 
 
 def with_torch_signature(model: Model, remember: bool = True) -> Model:

@@ -12,23 +12,43 @@ from safetensors import SafetensorError, safe_open
 
 from pipeline.errors import RequestError, UnsupportedError, brief
 from pipeline.files import read_json
+from pipeline.models.backbone import without_timm
 from pipeline.models.image_processor import processor_settings
 from pipeline.models.language import runs_own_code
 from pipeline.models.layout import has_own_code
 from pipeline.models.model import BATCH, NO_PAD_ID, OWN_CLASS, SEQUENCE, Model, TensorSpec
+from pipeline.models.parts import only_part
 from pipeline.models.reader import position_limit
 from pipeline.models.sniff import FETCH_AGAIN
+from pipeline.models.timm_checkpoint import TimmProcessor, load_timm
+from pipeline.models.timm_config import import_timm, is_timm, timm_settings
 from pipeline.models.torch_module import Tensors, TorchModule
 from pipeline.models.trust import untrusted
 
 
 def load_transformers(model: Model, dtype: torch.dtype = torch.float32) -> TorchModule:
     _check_safetensors(model)
+    config = read_json(model.path / "config.json")
+    if is_timm(config):
+        import_timm()
+    if is_timm(config) and "model_type" not in config:
+        loaded = load_timm(model, dtype)
+        loaded.module.pipeline_corrections = []  # type: ignore[assignment]
+    else:
+        loaded = _load_pretrained(model, dtype)
+        loaded = only_part(loaded, model.part) if model.part else loaded
+    if model.part:
+        loaded.module.pipeline_corrections.append(f"only {model.part}")  # type: ignore[union-attr,operator]
+    return loaded
+
+
+def _load_pretrained(model: Model, dtype: torch.dtype) -> TorchModule:
     transformers.logging.disable_progress_bar()
     try:
         trust = {"trust_remote_code": model.trust and runs_own_code(model.path), "weights_only": not model.trust}
         # Without `dtype`, a checkpoint saved in half precision would run in it under the label fp32.
-        module, report = _model_class(model).from_pretrained(model.path, dtype=dtype, output_loading_info=True, **trust)
+        kind, settings = _model_class(model), trust if runs_own_code(model.path) else trust | without_timm(model.path)
+        module, report = kind.from_pretrained(model.path, dtype=dtype, output_loading_info=True, **settings)
     except pickle.UnpicklingError as error:
         raise untrusted(model.path, "keeps its weights in a full pickle") from error
     # wav2vec 2.0 and its kin use this one only to mask frames in training, and are often saved without it.
@@ -67,6 +87,8 @@ def transformers_module(module: Any, assets: Path | None) -> TorchModule:
 
 def image_processor(folder: Path) -> Any:
     """The folder's image processor, on Pillow, which gives the same pixels whether or not torchvision is installed."""
+    if timm_settings(folder):
+        return TimmProcessor(folder)
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
@@ -132,6 +154,8 @@ def _inputs(module: Any, assets: Path | None) -> tuple[TensorSpec, ...]:
 def _image_shape(config: Any, assets: Path | None) -> tuple[int | str, ...]:
     config = getattr(config, "vision_config", config)
     channels = getattr(config, "num_channels", 3)
+    if assets and timm_settings(assets):
+        return tuple(TimmProcessor(assets).settings["input_size"])
     if assets and processor_settings(assets):
         from PIL import Image
 

@@ -5,7 +5,7 @@ the source, unconverted and on the CPU, so one verdict serves every engine, devi
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -89,7 +89,7 @@ def _verdict(context: RunContext) -> dict[str, Any]:
     if expected is None:
         return _not_checked(task.why_no_reference(model))
     ours = _our_rows(context, rows)
-    errors = [_compare(model.name, name, values, ours) for name, values in expected.items()]
+    errors = [_compare(model.name, *each) for name, values in expected.items() for each in _fields(name, values, ours)]
     return {"checked": True, "rows": len(rows), "columns": list(expected), "max_error": max(errors, default=0.0)}
 
 
@@ -102,6 +102,19 @@ def _our_rows(context: RunContext, rows: Rows) -> list[dict[str, Any]]:
     with Predictor(task, [build.open()], batching, skip_errors=True) as predictor:
         found = [row for _, table in predictor.stream([rows], "the check", lambda _: ()) for row in table.to_pylist()]
     return sorted(found, key=lambda row: row[ROW])
+
+
+def _fields(
+    column: str, expected: Sequence[Any], ours: Sequence[Mapping[str, Any]]
+) -> Iterator[tuple[str, Sequence[Any], Sequence[Mapping[str, Any]]]]:
+    """The column, or for one that lists records such as entities, each of their fields as a column of lists."""
+    records = [each for value in expected if isinstance(value, list) for each in value if isinstance(each, dict)]
+    if not records:
+        yield column, expected, ours
+    for key in records[0] if records else ():
+        name = f"{column}.{key}"
+        wanted = [value and [each[key] for each in value] for value in expected]
+        yield name, wanted, [{**row, name: [each.get(key) for each in row.get(column) or ()]} for row in ours]
 
 
 def _compare(model: str, column: str, expected: Sequence[Any], ours: Sequence[Mapping[str, Any]]) -> float:
@@ -136,9 +149,9 @@ def _compare(model: str, column: str, expected: Sequence[Any], ours: Sequence[Ma
 
 
 def _as_numbers(value: Any) -> Any:
-    """The value as an array of floats; None if it holds anything else."""
+    """The value as an array of floats; None if it holds anything else. Whole numbers are offsets, and must be equal."""
     try:
         array = np.asarray(value)
     except ValueError:
         return None
-    return array.astype(np.float64) if array.dtype.kind in "fiu" else None
+    return array.astype(np.float64) if array.dtype.kind == "f" else None

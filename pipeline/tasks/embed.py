@@ -1,24 +1,25 @@
 """One vector for each text."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.schema import COUNT_RULE
-from pipeline.data.dataset import Dataset
+from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, suggest
 from pipeline.files import read_json_if_present
-from pipeline.models.language import architecture_in
-from pipeline.models.model import Arrays, Format, Model
+from pipeline.models.language import architecture_in, auto_tokenizer, has_tokenizer
+from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
-from pipeline.models.reader import with_torch_signature
+from pipeline.models.reader import with_part, with_torch_signature
 from pipeline.tasks import text_reference
-from pipeline.tasks.base import Task
+from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.chat_format import ChatFormat
+from pipeline.tasks.image_requests import TEXT_TOWERS, architecture_of, bare_graph_warning, why_bare_graph
 from pipeline.tasks.pooling import default_pooling, normalise, read_modules
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, text_tokenizer, with_token_types
@@ -39,14 +40,36 @@ class Embed(Task):
     normalize: bool | None = None
 
     @classmethod
+    def suits(cls, config: Mapping[str, Any]) -> bool:
+        architecture = architecture_of(config)
+        is_text = "vocab_size" in config and not config.get("is_encoder_decoder") and "num_mel_bins" not in config
+        return architecture in TEXT_TOWERS or (is_text and _is_bare_encoder(architecture))
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
+        if len(data.chosen_columns or [data.main_column(TEXT_COLUMNS, "text")]) != 1:
+            raise RequestError("The embed task takes one column. Set data.column to one name.")
+        if data.label_column:
+            raise RequestError("embed gives vectors, which have no score against labels. Remove data.label.")
+
+    @classmethod
     def matches(cls, model: Model) -> bool:
+        if _is_text_tower(model):
+            return has_tokenizer(model)
         if not reads_text(model):
             return False
         if model.format is Format.ONNX:
             return any(output.name in EMBEDDING_OUTPUTS for output in describe_onnx(model.path).outputs)
         return model.headless or _is_bare_encoder(architecture_in(model.assets))
 
+    @classmethod
+    def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
+        is_asked_for = options.keys() & {option.name for option in fields(cls)}
+        why = _is_text_tower(model) and not is_asked_for and why_bare_graph(run)
+        return bare_graph_warning(why) if why else None
+
     def for_model(self, model: Model) -> tuple[Task, Model]:
+        if _is_text_tower(model):
+            return self, with_part(model, Part.TEXT)
         is_text = model.format is Format.TRANSFORMERS and "input_ids" in {spec.name for spec in model.inputs}
         # A bare T5Model still has its decoder.
         if is_text and not model.headless and not (reads_text(model) and _is_bare_encoder(architecture_in(model.path))):
@@ -103,10 +126,12 @@ class Embed(Task):
             rows.values(self.encoder.columns[0]),
             {"prompt": self.prompt, "prompt_name": self.prompt_name},
         )
+        if model.part is Part.TEXT:
+            return {"embedding": self._projected_features(model, texts)}
         return {"embedding": text_reference.embeddings(model, texts, self.max_length, self.normalize, **prompting)}
 
     def why_no_reference(self, model: Model) -> str:
-        if why := text_reference.why_not(model, "sentence-transformers"):
+        if why := text_reference.why_not(model, "transformers" if model.part else "sentence-transformers"):
             return why
         is_partial = any(model.path.glob("*sentence_*.json")) and not (model.path / "modules.json").is_file()
         return "sentence-transformers reads its other files only beside modules.json" if is_partial else ""
@@ -124,6 +149,23 @@ class Embed(Task):
                 vectors = step(vectors)
         vectors = vectors[:, : self.dimensions]
         return {"embedding": (normalise(vectors) if self.normalize else vectors).astype(np.float32, copy=False)}
+
+    def _projected_features(self, model: Model, texts: Sequence[str]) -> list[Any]:
+        """Each text's vector from the whole of a model such as CLIP, and its own tokenizer."""
+        import torch
+
+        from pipeline.models.transformers_folder import load_transformers
+
+        module: Any = load_transformers(replace(model, part=None)).module
+        tokenizer, vectors = auto_tokenizer(model), []
+        settings = {"truncation": True, "max_length": self.encoder.limit, "return_token_type_ids": False}
+        for text in texts:
+            inputs = tokenizer(self.encoder.prompt + text, return_tensors="pt", **settings)
+            with torch.no_grad():
+                outputs = getattr(module, "get_text_features", module)(**inputs)
+            vector = outputs.get("text_embeds", outputs.get("pooler_output"))
+            vectors += (torch.nn.functional.normalize(vector) if self.normalize else vector).tolist()
+        return vectors
 
     def _prompt_length(self, tokenizer: TokenizerFacts) -> int:
         """How many tokens at the start of a row are left out of the pooling."""
@@ -143,6 +185,12 @@ class Embed(Task):
         if self.prompt is None and name and name not in prompts:
             raise RequestError(f"The model has no prompt '{name}'. {suggest(name, prompts)} Or write task.prompt.")
         return self.prompt if self.prompt is not None else str(prompts.get(name) or "")
+
+
+def _is_text_tower(model: Model) -> bool:
+    """Whether its texts are projected into the space of its images. sentence-transformers' pooling comes first."""
+    is_whole = model.format is Format.TRANSFORMERS and not model.headless
+    return is_whole and architecture_in(model.path) in TEXT_TOWERS
 
 
 def _is_bare_encoder(architecture: str) -> bool:

@@ -56,12 +56,10 @@ class ImageEncoder:
                 f"An image task needs a preprocessor_config.json, and {model.name} has none. "
                 "Put the file beside it or name its folder with model.assets, or use task=tensors."
             )
-        columns = data.chosen_columns or [data.main_column(IMAGE_COLUMNS, "image paths")] if data else ["image"]
-        if len(columns) != 1:
-            raise RequestError("classify_image takes one column of image paths. Set data.column to one name.")
+        column = image_column(data) if data else "image"
         preprocess = preprocessor_for(model.assets, channels_of(model))
-        files = FileColumn(columns[0]).with_copies(data) if data else FileColumn(columns[0])
-        return cls(preprocess, model.inputs[0], columns[0], data.config.max_pixels if data else 0, files)
+        files = FileColumn(column).with_copies(data) if data else FileColumn(column)
+        return cls(preprocess, model.inputs[0], column, data.config.max_pixels if data else 0, files)
 
     def reads_anew(self, data: Dataset, digest: str | None) -> bool:
         """Whether any image may get other pixels than the first release gave it: a clear one, or a deep one."""
@@ -98,6 +96,13 @@ class ImageEncoder:
         # Images of a size that varies cannot be stacked.
         varies = any(isinstance(axis, str) for axis in (self.input.shape or ())[1:]) and not self.preprocess.is_uniform
         return Encoded(np.full(len(rows), IMAGE_COST), feeds, range(len(rows)) if varies else None)
+
+
+def image_column(data: Dataset) -> str:
+    columns = data.chosen_columns or [data.main_column(IMAGE_COLUMNS, "image paths")]
+    if len(columns) != 1:
+        raise RequestError("An image task takes one column of image paths. Set data.column to one name.")
+    return columns[0]
 
 
 def load_image(source: Path | bytes | CarriedFile, max_pixels: int, uri: str | None = None) -> "Image":

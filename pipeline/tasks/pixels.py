@@ -1,6 +1,7 @@
 """A model's image preprocessing, without importing transformers where plain Pillow gives the same pixels."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 RECIPE_VERSION = 2
 PROBE_SIZES = ((501, 334), (333, 640), (97, 120), (1301, 250), (64, 64), (7, 9))
+RESIZE_AS_DETR = ("DetrImage", "ConditionalDetrImage", "DeformableDetrImage")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "config.json")
 
 
@@ -39,19 +41,47 @@ class ResizeAndCrop:
         return bool(self.crop) or isinstance(self.size, list)
 
     def __call__(self, image: "Image") -> NDArray[Any]:
-        if isinstance(self.size, int):
-            short = min(image.size)
-            width, height = (self.size if side == short else int(self.size * side / short) for side in image.size)
-        else:
-            width, height = self.size
+        width, height = self._resized(*image.size)
         image = (image.convert("L") if len(self.scale) == 1 else image).resize((width, height), self.resample)
         if self.crop:
-            left, top = (width - self.crop[0]) // 2, (height - self.crop[1]) // 2
+            left, top = self._margin(width - self.crop[0]), self._margin(height - self.crop[1])
             image = image.crop((left, top, left + self.crop[0], top + self.crop[1]))
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels *= np.array(self.scale, np.float32)[:, None, None]
         pixels += np.array(self.shift, np.float32)[:, None, None]
         return pixels
+
+    def _resized(self, width: int, height: int) -> Sequence[int]:
+        if not isinstance(self.size, int):
+            return self.size
+        short = min(width, height)
+        return [self.size if side == short else int(self.size * side / short) for side in (width, height)]
+
+    def _margin(self, excess: int) -> int:
+        return excess // 2
+
+
+class TimmCrop(ResizeAndCrop):
+    """timm's transform, whose crop starts at the nearest pixel."""
+
+    def _margin(self, excess: int) -> int:
+        return round(excess / 2)
+
+
+@dataclass(frozen=True)
+class ResizeWithin(ResizeAndCrop):
+    """DETR's resize: the shorter side becomes `size`, or less if the longer would then pass `longest`."""
+
+    longest: int
+
+    def _resized(self, width: int, height: int) -> Sequence[int]:
+        assert isinstance(self.size, int)
+        short, long = sorted((width, height))
+        exact = self.longest * short / long if long / short * self.size > self.longest else self.size
+        if round(exact) == short:
+            return width, height
+        sides = round(exact), int(exact * long / short)
+        return sides if width < height else sides[::-1]
 
 
 @dataclass(frozen=True)
@@ -68,6 +98,7 @@ class ByTransformers:
 
 
 Preprocessor = ResizeAndCrop | ByTransformers
+RECIPES: dict[str, Any] = {kind.__name__: kind for kind in (ResizeAndCrop, TimmCrop, ResizeWithin)}
 
 
 def preprocessor_for(folder: Path, channels: int = 3) -> Preprocessor:
@@ -76,7 +107,8 @@ def preprocessor_for(folder: Path, channels: int = 3) -> Preprocessor:
     key = key_of("pixels", RECIPE_VERSION, files, channels, version("transformers"), version("pillow"))
     facts = cached_fact(key, lambda: _study(ByTransformers(folder, False, channels, key)))
     if facts["recipe"]:
-        return ResizeAndCrop(**facts["recipe"])
+        recipe: ResizeAndCrop = RECIPES[facts.get("kind", "ResizeAndCrop")](**facts["recipe"])
+        return recipe
     return ByTransformers(folder, facts["is_uniform"], channels, key)
 
 
@@ -110,11 +142,15 @@ def _study(theirs: ByTransformers) -> dict[str, Any]:
         matches = all(ours.shape == real.shape and np.allclose(ours, real, atol=1e-5) for ours, real in pairs)
     except (AttributeError, KeyError, TypeError, ValueError):
         matches = False
-    return {"recipe": asdict(recipe) if matches else None, "is_uniform": len({e.shape for e in expected}) == 1}
+    found = {"recipe": asdict(recipe), "kind": type(recipe).__name__} if matches else {"recipe": None}
+    return {**found, "is_uniform": len({e.shape for e in expected}) == 1}
 
 
 def _guess(processor: Any, channels: int) -> ResizeAndCrop:
-    if processor.size.get("longest_edge"):
+    if type(processor).__name__ == "TimmProcessor":
+        return _guess_for_timm(**processor.settings)
+    longest = processor.size.get("longest_edge")
+    if longest and not type(processor).__name__.startswith(RESIZE_AS_DETR):
         raise ValueError("A limit on the longer side may act only on images that are thinner than any probe.")
     size, crop = processor.size.get("shortest_edge") or [processor.size["width"], processor.size["height"]], None
     if isinstance(size, int) and getattr(processor, "crop_pct", None):
@@ -124,4 +160,17 @@ def _guess(processor: Any, channels: int) -> ResizeAndCrop:
     factor = processor.rescale_factor if processor.do_rescale else 1
     mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     scale, shift = factor / np.broadcast_to(deviation, channels), -np.broadcast_to(mean, channels) / deviation
-    return ResizeAndCrop(size, crop, int(processor.resample), scale.tolist(), shift.tolist())
+    settings = (size, crop, int(processor.resample), scale.tolist(), shift.tolist())
+    return ResizeWithin(*settings, longest) if longest else ResizeAndCrop(*settings)
+
+
+def _guess_for_timm(
+    input_size: Sequence[int], interpolation: str, mean: Any, std: Any, crop_pct: float, crop_mode: str
+) -> TimmCrop:
+    from PIL.Image import Resampling
+
+    channels, height, width = input_size
+    size = [int(side / crop_pct) for side in (width, height)]
+    mean, std = np.broadcast_to(mean, channels), np.broadcast_to(std, channels)
+    resample, scale, shift = int(Resampling[interpolation.upper()]), (1 / 255 / std).tolist(), (-mean / std).tolist()
+    return TimmCrop(size if crop_mode == "squash" else min(size), [width, height], resample, scale, shift)

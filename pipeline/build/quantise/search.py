@@ -91,7 +91,7 @@ def _calibration(gate: Gate) -> list[Arrays]:
             "int8 for a convolutional net needs real rows to calibrate on, and others to check on. "
             "Set data.path to some of your data; 100 rows are enough."
         )
-    return rows
+    return [{spec.name: feeds[spec.name] for spec in gate.reference.inputs} for feeds in rows]
 
 
 def _rank(gate: Gate, recipe: Int8Recipe) -> list[str]:
