@@ -62,7 +62,9 @@ def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Sa
             ) from error
     (example, example_outputs), *checks = cases
     rows = REAL_ROWS_OF_A_DETECTOR if model.part is Part.BOXES else REAL_ROWS
-    real = _accepted(source, samples.checks(rows, Device.cpu(), calibrated=False)) if samples else []
+    batches = samples.checks(rows, Device.cpu(), calibrated=False) if samples else []
+    # A task's batch may hold more than the model's inputs.
+    real = _accepted(source, [{spec.name: each[spec.name] for spec in specs if spec.name in each} for each in batches])
     checks += real
     if not example_outputs:
         raise RequestError(f"{model.name} returns no tensor. Return a tensor, or a tuple or dict of them.")

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from pipeline.errors import RequestError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.backbone import without_timm
+from pipeline.models.end_token import READS_END_TOKEN, reading_end_token
 from pipeline.models.image_processor import processor_settings
 from pipeline.models.language import runs_own_code
 from pipeline.models.layout import has_own_code
@@ -70,7 +71,7 @@ def _load_pretrained(model: Model, dtype: torch.dtype) -> TorchModule:
     if model.offers_types and takes_types and "token_type_ids" not in names:
         loaded.inputs = (*loaded.inputs, TensorSpec("token_type_ids", "int64", (BATCH, SEQUENCE), 3))
         corrections.append("token_type_ids")
-    return loaded
+    return reading_end_token(loaded) if READS_END_TOKEN in model.corrections else loaded
 
 
 def transformers_module(module: Any, assets: Path | None) -> TorchModule:

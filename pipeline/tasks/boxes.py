@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.arrays import text_column, to_arrow
+from pipeline.data.arrays import records_column
 from pipeline.tasks.pooling import sigmoid
 
 #: Two boxes are the same object from this intersection over union.
@@ -59,9 +59,8 @@ DECODINGS = {
 
 def objects_column(images: list[Objects], names: list[str]) -> pa.Array:
     scores, classes, boxes = map(np.concatenate, zip(*images, strict=True))
-    fields = [text_column([names[index] for index in classes]), to_arrow(scores), to_arrow(boxes)]
-    offsets = np.cumsum([0, *(len(each.scores) for each in images)], dtype=np.int32)
-    return pa.ListArray.from_arrays(to_arrow(offsets), pa.StructArray.from_arrays(fields, ["label", "score", "box"]))
+    fields = {"label": np.array(names, dtype=object)[classes], "score": scores, "box": boxes}
+    return records_column([len(each.scores) for each in images], fields)
 
 
 def found_in(ones: Objects, others: Objects, threshold: float) -> list[bool]:

@@ -135,7 +135,7 @@ class DetectObjects(ImageTask):
         for wanted, got in zip(expected, actual, strict=True):
             for one, other in zip(self._candidates(wanted), self._candidates(got), strict=True):
                 found += found_in(one, other, self.threshold) + found_in(other, one, self.threshold)
-        return replace(parity, agreement=float(np.mean(found))) if found else parity
+        return replace(parity, agreement=float(np.mean(found)), agrees_on="boxes") if found else parity
 
     def reference(self, model: Model, rows: Rows) -> dict[str, list[Any]] | None:
         """The processor's own post-processing of each image, run alone."""
