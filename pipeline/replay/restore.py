@@ -34,7 +34,7 @@ SWAPPABLE_GROUPS = ("device", "engine")
 FIXED_GROUPS = ("model", "task", "job", "experiment")
 AUTO_TASK, TENSORS_TASK = "pipeline.tasks.auto.AutoTask", "pipeline.tasks.tensors.Tensors"
 CLASSIFY_TEXT_TASK = "pipeline.tasks.classify_text.ClassifyText"
-PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path")
+PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path", "task.json_schema")
 
 
 def own_config(launch: Launch) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class RunFacts:
     engines: Sequence[Engine]
     #: False for a job that is known to work only on graphs of tensors.
     job_takes_any_graph: bool
+    #: Whether a caller will give rows to the open predictor, though the config names no data.
+    rows_come_later: bool = False
 
 
 class Task(ABC):
@@ -71,6 +73,8 @@ class Task(ABC):
     file_column: ClassVar[tuple[str, str] | None] = None
     #: Whether `answer` holds class scores, so that "the same answer" means the same top class.
     classifies = False
+    #: Whether a label may be a class's index. Not where the user lists the classes: 1 would be the `no` of [yes,no].
+    classes_have_ids = True
     #: If not, the predictor checks that a row's answer does not depend on the rest of its batch.
     knows_the_graph = True
     #: Whether NaN and infinity are results, with a warning. If not, they make a bad row.

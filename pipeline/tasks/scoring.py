@@ -45,7 +45,9 @@ def label_text(value: Any) -> str:
     return text.partition(".")[0] if re.fullmatch(r"-?[0-9]+\.0+", text) else text
 
 
-def _read_labels(data: Dataset, names: Sequence[str] | None, skip_unknown: bool) -> dict[str, list[int]] | None:
+def _read_labels(
+    data: Dataset, names: Sequence[str] | None, skip_unknown: bool, by_index: bool = True
+) -> dict[str, list[int]] | None:
     """The classes that each label in the data stands for; None where the model names no classes."""
     column = data.label_column
     if column is None or not names:
@@ -58,10 +60,10 @@ def _read_labels(data: Dataset, names: Sequence[str] | None, skip_unknown: bool)
     known = _classes_by_name(names)
     found = [label for label in first_rows if label in known or label not in UNLABELLED]
     if data.label_names:
-        known = _classes_by_id(data.label_names, names)
+        known = _classes_by_id(data.label_names, names, by_index)
         found = [label for label in found if label not in UNLABELLED]
     # A model may name its classes 1 to 5, so digits are indices only when they are not all names.
-    elif not all(label in known for label in found if INDEX.fullmatch(label)):
+    elif by_index and not all(label in known for label in found if INDEX.fullmatch(label)):
         known |= {str(index): [index] for index in range(len(names))}
     if unknown := [label for label in found if label not in known]:
         named = {str(index): name for index, name in enumerate(data.label_names or ())}.get(unknown[0])
@@ -70,6 +72,8 @@ def _read_labels(data: Dataset, names: Sequence[str] | None, skip_unknown: bool)
             f"the file names '{named}'. That is no {classes}"
             if named
             else f"is neither a {classes} nor an index below {len(names)}"
+            if by_index
+            else f"is none of those given ({_listed(names)})"
         )
         problem = f"Row {first_rows[unknown[0]]} has the label '{unknown[0]}', which {what}." + (
             f" Did you mean '{match}'?" if match else ""
@@ -80,14 +84,14 @@ def _read_labels(data: Dataset, names: Sequence[str] | None, skip_unknown: bool)
     return {label: known[label] for label in found if label in known}
 
 
-def _classes_by_id(given: Sequence[str], names: Sequence[str]) -> dict[str, list[int]]:
+def _classes_by_id(given: Sequence[str], names: Sequence[str], by_index: bool = True) -> dict[str, list[int]]:
     """The model's classes for each id of a file that names its ids. They go by position only if no name objects."""
     own, theirs = ([plain_name(name.replace("_", " ")) for name in each] for each in (names, given))
     known = _classes_by_name(own)
     # ImageNet's two cranes stay apart where the file and the model list them in the same place.
     by_name = {str(n): [n] if n in known[name] else known[name] for n, name in enumerate(theirs) if name in known}
     is_unnamed = all(name in (str(n), f"label {n}") for n, name in enumerate(own))
-    if len(by_name) == len(given):
+    if len(by_name) == len(given) or not by_index:
         return by_name
     # A name may be short for a class, as "pos" is for "positive".
     likely = [known.get(name) or [n for n, whole in enumerate(own) if whole.startswith(name)] for name in theirs]
@@ -119,7 +123,7 @@ def _classes_by_name(names: Sequence[str]) -> dict[str, list[int]]:
 
 class ClassScorer(Scorer):
     def __init__(self, task: "Task", data: Dataset, skip_unknown: bool) -> None:
-        self._task, self._classes = task, _read_labels(data, task.class_names(), skip_unknown)
+        self._task, self._classes = task, _read_labels(data, task.class_names(), skip_unknown, task.classes_have_ids)
         self._pairs: Counter[tuple[Any, Any]] = Counter()
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
