@@ -23,7 +23,7 @@ from pipeline.predictor.context import RunContext
 from pipeline.predictor.reference import check_reference
 from pipeline.records.run import Section, sections
 from pipeline.sources.base import Source
-from pipeline.tasks.base import RunFacts
+from pipeline.tasks.base import RunFacts, check_group
 from pipeline.tasks.table import make_task
 
 log = logging.getLogger(__name__)
@@ -57,8 +57,8 @@ def load(context: RunContext) -> None:
     context.record.model.update(
         name=model.name, source=model.source, format=model.format, sha256=model.sha256, revision=model.revision
     )
-    run = RunFacts(context.config, data, _engines(context), context.job.takes_any_graph)
-    context.task, model = task.for_run(model, run)
+    context.task, model = task.for_run(model, _run_facts(context))
+    check_group(context.task, given.group)
     context.model = with_task_files(model, context.task.files)
     context.record.model.update(sha256=context.model.sha256)
     context.record.task.update(name=context.prepared_task.name if data else context.task.name)
@@ -105,6 +105,11 @@ def _check_data_and_job(context: RunContext) -> None:
     if data := context.data:
         context.record.data.update(source="file", path=str(data.path), rows=data.rows, sha256=data.sha256)
     context.job.check(context)
+
+
+def _run_facts(context: RunContext) -> RunFacts:
+    job = context.job
+    return RunFacts(context.config, context.data, _engines(context), job.takes_any_graph)
 
 
 def _builder(context: RunContext, hints: InputHints, **of_the_task: Any) -> GraphBuilder:

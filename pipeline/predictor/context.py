@@ -21,7 +21,7 @@ from pipeline.records.run import RunRecord, Section, sections
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching
 from pipeline.tasks.samples import TaskSamples
-from pipeline.tasks.workload import Workload, WorkloadRequest
+from pipeline.tasks.workload import LoopWorkload, Workload, WorkloadRequest
 
 MADE_BY = {"model": "load", "task": "load", "build": "build"}
 
@@ -134,7 +134,8 @@ class RunContext:
         self.record.data.update(workload.facts)
         self.record.engine.update(batch_size=batch_size)
         # A task would bring Arrow into the timed process.
-        return workload if under_load or self.build.parts else replace(workload, task=None)
+        needs_task = under_load or self.build.parts or isinstance(workload, LoopWorkload)
+        return workload if needs_task else replace(workload, task=None)
 
     def number(self, key: str) -> int | None:
         """A top-level setting that is a number or `auto`."""

@@ -37,7 +37,7 @@ class AutoTask:
         return self._choose(model, None).for_model(model)
 
     def _choose(self, model: Model, run: RunFacts | None) -> Task:
-        for kind in (kind for kind in self._tasks if kind.matches(model)):
+        for kind in (kind for kind in self._tasks if kind.matches(model) and kind.applies(model, self._options, run)):
             if not (objection := run and kind.objection(model, self._options, run)):
                 break
             log.warning("%s", objection)
