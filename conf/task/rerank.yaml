@@ -1,1 +1,2 @@
 _target_: pipeline.tasks.rerank.Rerank
+max_length: null

@@ -21,6 +21,36 @@ from pipeline.tasks.pooling import sigmoid
 TIED_WITHIN = 1e-3
 #: What a model with one score predicts below one half, and from there up.
 NO_AND_YES = ("0", "1")
+#: A transformers pipeline's output: each row's labels and scores, all of them, best first.
+Ranked = Sequence[Sequence[Mapping[str, Any]]]
+
+
+@dataclass(frozen=True)
+class NamedScores:
+    """The columns for the best `top_k` of some labels. Of equal logits, the first label wins."""
+
+    labels: Sequence[str]
+    top_k: int
+
+    def columns(self, logits: NDArray[Any], scores: NDArray[Any]) -> dict[str, Any]:
+        order = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
+        names, best = np.array(self.labels, dtype=object)[order], np.take_along_axis(scores, order, axis=1)
+        top = {"top_predictions": names, "top_scores": best} if self.top_k > 1 else {}
+        return {"prediction": names[:, 0], "score": best[:, 0], **top}
+
+    def names(self, names: NDArray[Any]) -> dict[str, Any]:
+        return {"prediction": names[:, 0], **({"top_predictions": names} if self.top_k > 1 else {})}
+
+    def expected(self, ranked: Ranked) -> dict[str, list[Any]]:
+        """The same columns from the reference library."""
+        scores = [[each["score"] for each in row] for row in ranked]
+        names: list[Any] = [[each["label"] for each in row[: self.top_k]] for row in ranked]
+        for position, row in enumerate(scores):
+            # Rounding decides the order of scores that tie.
+            if any(math.isclose(*pair, rel_tol=TIED_WITHIN) for pair in pairwise(row[: self.top_k + 1])):
+                names[position] = None
+        top = {"top_predictions": names, "top_scores": [row[: self.top_k] for row in scores]} if self.top_k > 1 else {}
+        return {"prediction": [row and row[0] for row in names], "score": [row[0] for row in scores], **top}
 
 
 @dataclass
@@ -37,8 +67,7 @@ class Classify(Task):
         }
         self._labels = [str(label) for _, label in sorted((int(index), label) for index, label in labels.items())]
         self._problem = config.get("problem_type")
-        if data and data.label_column and self._problem == "regression":
-            raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")
+        refuse_labels_for_regression(config, data)
         # One score has no top class to agree on.
         self.classifies = len(self._labels) != 1 and self._problem != "regression"
         if self._says_yes_or_no(len(self._labels)):
@@ -68,26 +97,19 @@ class Classify(Task):
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
         logits = answer["logits"]
-        order = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
-        names = np.array(self._labels or [f"LABEL_{n}" for n in range(logits.shape[1])], dtype=object)[order]
+        named = NamedScores(self._labels or [f"LABEL_{n}" for n in range(logits.shape[1])], self.top_k)
+        columns = named.columns(logits, self._scores(logits))
         if self._says_yes_or_no(logits.shape[1]):
-            names = np.array(NO_AND_YES, dtype=object)[self.classes(answer)[:, None]]
-        scores = np.take_along_axis(self._scores(logits), order, axis=1)
-        top = {"top_predictions": names, "top_scores": scores} if self.top_k > 1 else {}
-        return {"prediction": names[:, 0], "score": scores[:, 0], **top}
+            columns |= named.names(np.array(NO_AND_YES, dtype=object)[self.classes(answer)[:, None]])
+        return columns
 
-    def reference_columns(self, ranked: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, list[Any]]:
-        """Our columns from a transformers pipeline's output: each row's labels and scores, all of them, best first."""
-        scores = [[each["score"] for each in row] for row in ranked]
-        names: list[Any] = [[each["label"] for each in row[: self.top_k]] for row in ranked]
-        for position, row in enumerate(scores):
-            if self._says_yes_or_no(len(row)):
-                names[position], row = [NO_AND_YES[row[0] >= 0.5]], [row[0], 0.5]
-            # Rounding decides the order of scores that tie.
-            if any(math.isclose(*pair, rel_tol=TIED_WITHIN) for pair in pairwise(row[: self.top_k + 1])):
-                names[position] = None
-        top = {"top_predictions": names, "top_scores": [row[: self.top_k] for row in scores]} if self.top_k > 1 else {}
-        return {"prediction": [row and row[0] for row in names], "score": [row[0] for row in scores], **top}
+    def reference_columns(self, ranked: Ranked) -> dict[str, list[Any]]:
+        if not all(self._says_yes_or_no(len(row)) for row in ranked):
+            return NamedScores(self._labels, self.top_k).expected(ranked)
+        scores = [row[0]["score"] for row in ranked]
+        said = [None if math.isclose(s, 0.5, rel_tol=TIED_WITHIN) else NO_AND_YES[s >= 0.5] for s in scores]
+        top = {"top_predictions": [name and [name] for name in said], "top_scores": [[score] for score in scores]}
+        return {"prediction": said, "score": scores, **(top if self.top_k > 1 else {})}
 
     def _says_yes_or_no(self, scores: int) -> bool:
         return scores == 1 and self._problem != "regression"
@@ -99,3 +121,8 @@ class Classify(Task):
             return sigmoid(logits)
         raised = np.exp(logits - logits.max(axis=1, keepdims=True))
         return raised / raised.sum(axis=1, keepdims=True)
+
+
+def refuse_labels_for_regression(config: Mapping[str, Any], data: Dataset | None) -> None:
+    if data and data.label_column and config.get("problem_type") == "regression":
+        raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")

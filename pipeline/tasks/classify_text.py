@@ -1,19 +1,21 @@
 """The model's own label for each text or pair of texts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.schema import COUNT_RULE
-from pipeline.data.dataset import Dataset
+from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError
-from pipeline.models.language import architecture_in
+from pipeline.models.end_token import is_end_token_classifier
 from pipeline.models.model import Model
 from pipeline.tasks import text_reference
-from pipeline.tasks.base import Task
+from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
-from pipeline.tasks.classifier import Classify
-from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, with_token_types
+from pipeline.tasks.classifier import Classify, refuse_labels_for_regression
+from pipeline.tasks.pairs import as_text_classifier, classifies_text, is_sequence_classifier
+from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder
 
 
 @dataclass
@@ -26,15 +28,31 @@ class ClassifyText(Classify):
 
     @classmethod
     def matches(cls, model: Model) -> bool:
-        return reads_text(model) and architecture_in(model.assets).endswith("ForSequenceClassification")
+        return classifies_text(model)
+
+    @classmethod
+    def suits(cls, config: Mapping[str, Any]) -> bool:
+        return is_sequence_classifier(config)
+
+    @classmethod
+    def applies(cls, model: Model, options: Mapping[str, Any], run: RunFacts | None) -> bool:
+        """A request that gives an encoder-decoder its decoder's inputs is for `tensors`."""
+        if run is None or not is_end_token_classifier(model):
+            return True
+        given = [*run.config.data.inputs, *run.config.data.shapes, *(run.data.schema.names if run.data else ())]
+        return "decoder_input_ids" not in given and "outputs" not in options
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
+        _check_columns(data)
+        refuse_labels_for_regression(config, data)
 
     def for_model(self, model: Model) -> tuple[Task, Model]:
-        return self, with_token_types(model)
+        return self, as_text_classifier(model)
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         super().prepare(model, data)
-        if data and len(data.chosen_columns) > 2:
-            raise RequestError("classify_text takes one column, or a pair: 'data.column=[first,second]'.")
+        if data:
+            _check_columns(data)
         self.encoder = TextEncoder.of(model, data, self.max_length)
 
     def encode(self, rows: Rows) -> Encoded:
@@ -56,3 +74,8 @@ class ClassifyText(Classify):
     def why_no_reference(self, model: Model) -> str:
         other = "" if self.matches(model) else "transformers' pipeline takes only a ForSequenceClassification model"
         return text_reference.why_not(model, "transformers") or other
+
+
+def _check_columns(data: Dataset) -> None:
+    if len(data.chosen_columns or [data.main_column(TEXT_COLUMNS, "text")]) > 2:
+        raise RequestError("classify_text takes one column, or a pair: 'data.column=[first,second]'.")

@@ -1,12 +1,16 @@
 """What a model's sentence-transformers files say about its input. A key that we neither obey nor know is refused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from pipeline.errors import UnsupportedError
 from pipeline.files import read_json, read_json_if_present
+
+Keys = Mapping[str, Collection[Any] | None]
+Check = Callable[[str, Keys, Mapping[str, Any]], None]
 
 ANY = None
 #: The keys of sentence_bert_config.json, each with the values that we can follow.
@@ -43,6 +47,17 @@ CALL_KEYS: dict[str, Collection[Any] | None] = {
     "truncation": [True, "longest_first", "only_first"],
     "return_tensors": ANY,
 }
+#: Where a task follows other values than those above.
+TASK_KEYS: dict[str, Keys] = {
+    "embed": {},
+    "rerank": {
+        "transformer_task": ["sequence-classification"],
+        "module_output_name": ["scores"],
+        "method_output_name": ["logits", ["logits"]],
+        "truncation": [True, "longest_first"],
+        "add_special_tokens": [True],
+    },
+}
 #: The options of a chat template that go to the tokenizer.
 SIZE_KEYS = ("padding", "truncation", "max_length", "return_tensors")
 
@@ -73,20 +88,30 @@ class SentenceFiles:
             # sentence-transformers embeds with its bare transformer.
             return cls()
         check_keys(file, "", {"model_type": ["SentenceTransformer"]}, settings, others=True)
+        return cls.of_transformer(home, settings, "embed")
+
+    @classmethod
+    def of_transformer(cls, home: Path, settings: Mapping[str, Any], task: str) -> Self:
+        """What sentence_bert_config.json says, as far as this task can follow it."""
         file = next(iter(sorted(home.glob("sentence_*_config.json"))), home)
         config = read_json(file) if file != home else {}
-        check_keys(file, "", TRANSFORMER_KEYS, config)
+
+        def check(prefix: str, known: Keys, given: Mapping[str, Any]) -> None:
+            own = {key: values for key, values in TASK_KEYS[task].items() if key in known}
+            check_keys(file, prefix, {**known, **own}, given, task=task)
+
+        check("", TRANSFORMER_KEYS, config)
 
         def arguments(old: str, new: str, obeyed: Collection[str] = ()) -> dict[str, Any]:
             name = old if old in config else new
-            check_keys(file, f"{name}.", dict.fromkeys((*HARMLESS_TO_LOAD, *obeyed)), given := config.get(name) or {})
+            check(f"{name}.", dict.fromkeys((*HARMLESS_TO_LOAD, *obeyed)), given := config.get(name) or {})
             return given
 
         arguments("model_args", "model_kwargs")
         arguments("config_args", "config_kwargs")
         loading = arguments("tokenizer_args", "processor_kwargs", (*TOKENIZER_KEYS, "model_max_length", "padding_side"))
-        chat_form = _chat_form(file, config.get("modality_config"))
-        call, chat_options = _call(file, config.get("processing_kwargs") or {}, chat_form is not None)
+        chat_form = _chat_form(check, config.get("modality_config"), partial(lacking, file, task=task))
+        call, chat_options = _call(check, config.get("processing_kwargs") or {}, chat_form is not None)
         widened = {"padding": call.get("padding") == "max_length", "pad_to_multiple_of": call.get("pad_to_multiple_of")}
         return cls(
             settings,
@@ -104,35 +129,35 @@ class SentenceFiles:
 
 
 def check_keys(
-    file: Path, prefix: str, known: Mapping[str, Collection[Any] | None], given: Mapping[str, Any], others: bool = False
+    file: Path, prefix: str, known: Keys, given: Mapping[str, Any], others: bool = False, task: str = "embed"
 ) -> None:
     """Refuse a value that `known` does not list, and unless `others` are harmless, a key that it lacks."""
     for key, value in given.items():
         allowed = known.get(key, ANY if others else ())
         if allowed is not None and value not in allowed:
-            raise lacking(file, f"{prefix}{key}={value!r:.80}")
+            raise lacking(file, f"{prefix}{key}={value!r:.80}", task)
 
 
-def lacking(where: Path, what: str) -> UnsupportedError:
-    return UnsupportedError(f"{where} declares {what}, which the embed task lacks. Use task=tensors.")
+def lacking(where: Path, what: str, task: str = "embed") -> UnsupportedError:
+    return UnsupportedError(f"{where} declares {what}, which the {task} task lacks. Use task=tensors.")
 
 
-def _chat_form(file: Path, modalities: Mapping[str, Any] | None) -> str | None:
+def _chat_form(check: Check, modalities: Mapping[str, Any] | None, refusal: Callable[[str], Exception]) -> str | None:
     if modalities is None:
         return None
     # Where there are both, a text becomes a message.
     used = "message" if "message" in modalities else "text"
     if used not in modalities:
-        raise lacking(file, f"a modality_config of only {', '.join(modalities)}")
-    check_keys(file, f"modality_config.{used}.", MODALITY_KEYS, modalities[used])
+        raise refusal(f"a modality_config of only {', '.join(modalities)}")
+    check(f"modality_config.{used}.", MODALITY_KEYS, modalities[used])
     return modalities[used].get("format", "auto") if used == "message" else None
 
 
-def _call(file: Path, given: Mapping[str, Any], is_chat: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _call(check: Check, given: Mapping[str, Any], is_chat: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of the tokenizer's call, and those of the chat template."""
     chat = dict(given.get("chat_template") or {}) if is_chat else {}
     sections = {name: given.get(name) or {} for name in (("common", "text") if is_chat else ("text", "common"))}
     sections["chat_template"] = {key: chat.pop(key) for key in SIZE_KEYS if key in chat}
     for name, section in sections.items():
-        check_keys(file, f"processing_kwargs.{name}.", CALL_KEYS, section)
+        check(f"processing_kwargs.{name}.", CALL_KEYS, section)
     return {key: value for section in sections.values() for key, value in section.items()}, chat

@@ -8,6 +8,8 @@ from pipeline.models.language import runs_own_code
 from pipeline.models.model import Format, Model
 from pipeline.tasks.text import DEFAULT_LIMIT
 
+ONE_BY_ONE = {"batch_size": 1, "show_progress_bar": False}
+
 
 def why_not(model: Model, package: str) -> str | None:
     """Why the library cannot load this model as we do, if it cannot."""
@@ -20,18 +22,26 @@ def why_not(model: Model, package: str) -> str | None:
 
 def ranked_labels(model: Model, inputs: Sequence[Any], limit: int | None) -> list[list[dict[str, Any]]]:
     """Each input's labels and scores from transformers' pipeline, best first."""
-    import transformers
-
-    classify = transformers.pipeline(
-        "text-classification",
-        str(model.path),
-        device="cpu",
-        dtype="float32",
-        trust_remote_code=_needs_code(model),
-        model_kwargs={"weights_only": not model.trust},
-    )
+    classify = _pipeline("text-classification", model)
     limit = _within_positions(model, limit or classify.tokenizer.model_max_length)
     return [classify([each], top_k=None, truncation=True, max_length=limit)[0] for each in inputs]
+
+
+def zero_shot(
+    model: Model, texts: Sequence[str], labels: Sequence[str], limit: int | None, **options: Any
+) -> list[list[dict[str, Any]]]:
+    """As `ranked_labels`, from the zero-shot pipeline."""
+    classify = _pipeline("zero-shot-classification", model)
+    classify.tokenizer.model_max_length = _within_positions(model, limit or classify.tokenizer.model_max_length)
+    answers = (classify(text, candidate_labels=list(labels), **options) for text in texts)
+    return [[{"label": k, "score": v} for k, v in zip(a["labels"], a["scores"], strict=True)] for a in answers]
+
+
+def pair_scores(model: Model, pairs: Sequence[tuple[str, str]], limit: int | None) -> list[float]:
+    """Each pair's score from sentence-transformers."""
+    from sentence_transformers import CrossEncoder
+
+    return [float(score) for score in _loaded(CrossEncoder, model, limit).predict(list(pairs), **ONE_BY_ONE)]
 
 
 def embeddings(
@@ -40,17 +50,36 @@ def embeddings(
     """Each text's vector from sentence-transformers."""
     from sentence_transformers import SentenceTransformer
 
-    library = SentenceTransformer(
+    library = _loaded(SentenceTransformer, model, limit)
+    for position in reversed(range(len(library))):
+        if normalize is False and type(library[position]).__name__ == "Normalize":
+            del library[position]
+    return list(library.encode(list(texts), normalize_embeddings=bool(normalize), **ONE_BY_ONE, **prompting))
+
+
+def _pipeline(task: Any, model: Model) -> Any:
+    import transformers
+
+    return transformers.pipeline(
+        task,
+        str(model.path),
+        device="cpu",
+        dtype="float32",
+        trust_remote_code=_needs_code(model),
+        model_kwargs={"weights_only": not model.trust},
+    )
+
+
+def _loaded(kind: Any, model: Model, limit: int | None) -> Any:
+    """The model as this class of sentence-transformers, with our limit."""
+    library = kind(
         str(model.path),
         device="cpu",
         local_files_only=True,
         trust_remote_code=_needs_code(model),
         model_kwargs={"dtype": "float32", "attn_implementation": None, "weights_only": not model.trust},
     )
-    for position in reversed(range(len(library))):
-        if normalize is False and type(library[position]).__name__ == "Normalize":
-            del library[position]
-    first: Any = library[0]
+    first = library[0]
     first.max_seq_length = _within_positions(model, limit or first.max_seq_length)
     for section in first.processing_kwargs.values():
         if section.get("max_length"):
@@ -58,8 +87,7 @@ def embeddings(
     if first.tokenizer.pad_token is None:
         # It insists on one, even for a row that is alone.
         first.processing_kwargs.setdefault("text", {})["padding"] = False
-    options: dict[str, Any] = {"batch_size": 1, "normalize_embeddings": bool(normalize), **prompting}
-    return list(library.encode(list(texts), show_progress_bar=False, **options))
+    return library
 
 
 def _needs_code(model: Model) -> bool:

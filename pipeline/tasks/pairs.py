@@ -1,0 +1,39 @@
+"""What the tasks that feed a model pairs of texts share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.config.schema import DataConfig
+from pipeline.data.dataset import Dataset
+from pipeline.data.memory import TableDataset
+from pipeline.files import read_json_if_present
+from pipeline.models.end_token import for_text, is_end_token_classifier
+from pipeline.models.language import has_tokenizer
+from pipeline.models.model import Model
+from pipeline.tasks.text import reads_text, with_token_types
+
+
+def config_of(model: Model) -> dict[str, Any]:
+    return dict(read_json_if_present(model.assets / "config.json")) if model.assets else {}
+
+
+def is_sequence_classifier(config: Mapping[str, Any]) -> bool:
+    return str((config.get("architectures") or [""])[0]).endswith("ForSequenceClassification")
+
+
+def classifies_text(model: Model) -> bool:
+    takes_text = reads_text(model) or (is_end_token_classifier(model) and has_tokenizer(model))
+    return takes_text and is_sequence_classifier(config_of(model))
+
+
+def as_text_classifier(model: Model) -> Model:
+    return with_token_types(for_text(model))
+
+
+def choosing(columns: Sequence[str], data: Dataset | None) -> Dataset:
+    """A data set with no rows whose data.column names these columns, from which a `TextEncoder` takes them."""
+    config = replace(data.config if data else DataConfig(), column=list(columns), label=None, group=None)
+    return TableDataset(pa.table({name: pa.nulls(0, pa.string()) for name in columns}), config)
