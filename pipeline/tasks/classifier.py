@@ -60,14 +60,21 @@ class Classify(Task):
     top_k: int = field(default=1, metadata=COUNT_RULE)
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
-        config = read_json_if_present(model.assets / "config.json") if model.assets else {}
+        self._read_classes(read_json_if_present(model.assets / "config.json") if model.assets else {}, data)
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
+        """Afterwards `class_names` gives the config's. The model's own files have the last word, in `prepare`."""
+        self._read_classes(config, data)
+
+    def _read_classes(self, config: Mapping[str, Any], data: Dataset | None) -> None:
         # transformers leaves the labels out of the file when they are its default two.
         labels = config.get("id2label") or {
             n: f"LABEL_{n}" for n in range(config.get("num_labels", 2 if config else 0))
         }
         self._labels = [str(label) for _, label in sorted((int(index), label) for index, label in labels.items())]
         self._problem = config.get("problem_type")
-        refuse_labels_for_regression(config, data)
+        if data and data.label_column and self._problem == "regression":
+            raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")
         # One score has no top class to agree on.
         self.classifies = len(self._labels) != 1 and self._problem != "regression"
         if self._says_yes_or_no(len(self._labels)):
@@ -121,8 +128,3 @@ class Classify(Task):
             return sigmoid(logits)
         raised = np.exp(logits - logits.max(axis=1, keepdims=True))
         return raised / raised.sum(axis=1, keepdims=True)
-
-
-def refuse_labels_for_regression(config: Mapping[str, Any], data: Dataset | None) -> None:
-    if data and data.label_column and config.get("problem_type") == "regression":
-        raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")

@@ -13,7 +13,7 @@ from pipeline.models.model import Model
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
-from pipeline.tasks.classifier import Classify, refuse_labels_for_regression
+from pipeline.tasks.classifier import Classify
 from pipeline.tasks.pairs import as_text_classifier, classifies_text, is_sequence_classifier
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder
 
@@ -44,7 +44,7 @@ class ClassifyText(Classify):
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
         _check_columns(data)
-        refuse_labels_for_regression(config, data)
+        super().check_data(config, data)
 
     def for_model(self, model: Model) -> tuple[Task, Model]:
         return self, as_text_classifier(model)

@@ -43,6 +43,7 @@ class ClassifyZeroShot(Task):
     files = TOKENIZER_PARTS
     has_reference_rows = True
     classifies = True
+    classes_have_ids = False
 
     #: A list, or one text with commas between them.
     labels: Any = None
