@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import asdict
+from functools import partial
 from typing import Any, cast
 
 from pipeline.build.builder import GraphBuilder, prove_it_opens
@@ -24,6 +25,7 @@ from pipeline.predictor.reference import check_reference
 from pipeline.records.run import Section, sections
 from pipeline.sources.base import Source
 from pipeline.tasks.base import RunFacts, check_group
+from pipeline.tasks.screening import screen
 from pipeline.tasks.table import make_task
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,9 @@ def load(context: RunContext) -> None:
     if isinstance(source, Source):
         # A model is refused for its adapter only if that file is fetched.
         source.task_files = (*task.files, ADAPTER_CONFIG)
+        # Elsewhere the model's own config.json may not have the last word.
+        if type(source).__module__.startswith("pipeline.") and not waits and not context.config.model.get("assets"):
+            source.screen = partial(screen, task, _run_facts(context))
     model = source.load()
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
@@ -109,7 +114,7 @@ def _check_data_and_job(context: RunContext) -> None:
 
 def _run_facts(context: RunContext) -> RunFacts:
     job = context.job
-    return RunFacts(context.config, context.data, _engines(context), job.takes_any_graph)
+    return RunFacts(context.config, context.data, _engines(context), job.takes_any_graph, job.rows_come_later)
 
 
 def _builder(context: RunContext, hints: InputHints, **of_the_task: Any) -> GraphBuilder:

@@ -1,7 +1,24 @@
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from pipeline.models.model import Model
+from pipeline.files import read_json
+from pipeline.models.layout import Layout
+from pipeline.models.model import Format, Model
+from pipeline.models.reader import read_layout
+
+
+class Preview(NamedTuple):
+    """A transformers or GGUF model, before its weights are fetched or read."""
+
+    name: str
+    format: Format
+    #: For a transformers model it holds config.json, and modules.json if there is one.
+    folder: Path
+
+    def config(self) -> dict[str, Any]:
+        return dict(read_json(self.folder / "config.json")) if self.format is Format.TRANSFORMERS else {}
 
 
 class Source(ABC):
@@ -9,6 +26,13 @@ class Source(ABC):
 
     #: Glob patterns of the further files that the task may read. A source that downloads should fetch them too.
     task_files: Collection[str] = ()
+    #: Refuses a request that the model cannot serve. The load stage gives the bundled sources one.
+    screen: Callable[[Preview], None] | None = None
 
     @abstractmethod
     def load(self) -> Model: ...
+
+    def _read_screened(self, layout: Layout, trust: bool, **provenance: Any) -> Model:
+        if self.screen and layout.format in (Format.TRANSFORMERS, Format.GGUF):
+            self.screen(Preview(provenance.get("name", layout.entry.name), layout.format, layout.root))
+        return read_layout(layout, trust, **provenance)

@@ -18,7 +18,7 @@ from pipeline.models.layout import TRANSFORMERS_WEIGHTS, choose_entry, companion
 from pipeline.models.model import Format, Model
 from pipeline.models.reader import read_model, with_side_files
 from pipeline.models.side_files import asset_names, is_pooling_file, matching, names_in
-from pipeline.sources.base import Source
+from pipeline.sources.base import Preview, Source
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,17 @@ class HubSource(HubConfig, Source):
             models = [name for name in names if is_model_file(name) or name in TRANSFORMERS_WEIGHTS]
             raise RequestError(f"{self.repo} has no file '{self.file}'. {suggest(self.file, models)}")
         entry = self.file or choose_entry(names, self.repo, "model.file")
+        name = f"{self.repo}/{self.file}" if self.file else self.repo
+        if self.screen and entry in TRANSFORMERS_WEIGHTS and "config.json" in names:
+            small = [each for each in ("config.json", "modules.json") if each in names]
+            self.screen(Preview(name, Format.TRANSFORMERS, repository.fetch(small)))
+        elif self.screen and entry.endswith(".gguf"):
+            self.screen(Preview(name, Format.GGUF, repository.folder))
         folder = repository.fetch([entry, *asset_names(names), *matching(names, self.task_files, entry)])
         further = [posixpath.join(posixpath.dirname(entry), name) for name in companions(folder / entry)]
         if entry in TRANSFORMERS_WEIGHTS and self.trust and has_own_code(folder):
             further += [name for name in names if name.endswith(".py")]
         repository.fetch([name for name in further if name in names])
-        name = f"{self.repo}/{self.file}" if self.file else self.repo
         model = read_model(folder / entry, self.trust, source="hub", name=name, revision=folder.name)
         origin = self._origin(folder) if model.format is Format.ONNX and "modules.json" not in names else None
         return with_side_files(model, "origin", origin) if origin else model

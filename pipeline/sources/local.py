@@ -8,20 +8,23 @@ from pathlib import Path
 from pipeline.cache.store import cached_folder, key_of
 from pipeline.config.schema import BufferConfig, CacheConfig, FilesConfig
 from pipeline.errors import RequestError
+from pipeline.files import user_path
 from pipeline.models import named
+from pipeline.models.layout import locate
 from pipeline.models.model import Model
-from pipeline.models.reader import read_layout, read_model
+from pipeline.models.reader import read_model
 from pipeline.sources.base import Source
 
 
 class FilesSource(FilesConfig, Source):
     def load(self) -> Model:
-        return read_model(self.path, self.trust)
+        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
+        return self._read_screened(locate([user_path(path) for path in paths]), self.trust)
 
 
 class CacheSource(CacheConfig, Source):
     def load(self) -> Model:
-        return read_layout(named.get(self.name).layout(), self.trust, source="cache", name=self.name)
+        return self._read_screened(named.get(self.name).layout(), self.trust, source="cache", name=self.name)
 
 
 class BufferSource(BufferConfig, Source):

@@ -7,8 +7,8 @@ from pathlib import Path
 from pipeline.cache.store import cached_fact, cached_folder, key_of
 from pipeline.config.schema import MlflowConfig
 from pipeline.errors import PipelineError, RequestError, brief
+from pipeline.models.layout import locate
 from pipeline.models.model import Model
-from pipeline.models.reader import read_model
 from pipeline.sources.base import Source
 from pipeline.tracking.store import connect, fail_fast, resolve_uri
 
@@ -33,7 +33,7 @@ class MlflowSource(MlflowConfig, Source):
             raise RequestError(
                 f"Cannot fetch {self.uri} from {store}: {brief(error)}. Check model.uri and tracking.uri."
             ) from error
-        return read_model(folder, self.trust, source="mlflow", name=self.uri, revision=revision)
+        return self._read_screened(locate([folder]), self.trust, source="mlflow", name=self.uri, revision=revision)
 
     def _pin(self, store: str) -> tuple[str, str | None, int | None]:
         """A URI that never moves, its version, and a stamp that tells same-named versions of two stores apart."""

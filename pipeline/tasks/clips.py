@@ -20,13 +20,7 @@ class Clip:
 class ClipReader(FileColumn):
     @classmethod
     def of(cls, data: Dataset | None) -> "ClipReader":
-        if data is None:
-            return cls("audio")
-        # Public data sets have `audio` and, beside it, the `path` or `file` that it once had.
-        columns = data.chosen_columns or [data.find_column("audio") or data.main_column(AUDIO_COLUMNS, "audio")]
-        if len(columns) != 1:
-            raise RequestError("transcribe takes one column of audio files. Set data.column to one name.")
-        return cls(columns[0]).with_copies(data)
+        return cls("audio") if data is None else cls(audio_column(data)).with_copies(data)
 
     def clips(self, rows: Rows) -> list[Clip | None]:
         """Each row's clip, with only its header read. A row that has none is noted in `rows.problems`."""
@@ -38,6 +32,14 @@ class ClipReader(FileColumn):
             except AudioError as error:
                 rows.problems[position] = str(error)
         return clips
+
+
+def audio_column(data: Dataset) -> str:
+    # Public data sets have `audio` and, beside it, the `path` or `file` that it once had.
+    columns = data.chosen_columns or [data.find_column("audio") or data.main_column(AUDIO_COLUMNS, "audio")]
+    if len(columns) != 1:
+        raise RequestError("transcribe takes one column of audio files. Set data.column to one name.")
+    return columns[0]
 
 
 def _audio_file(content: Path | bytes | CarriedFile, uri: str | None) -> AudioFile:

@@ -14,6 +14,7 @@ from pipeline.build.speech.graph import SpeechGraph, usual_batch_size
 from pipeline.config.rules import rule
 from pipeline.data.arrays import text_column
 from pipeline.data.audio import Audio, AudioError, DecodedAudio, start_of
+from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.devices.device import Device
 from pipeline.models.model import Arrays, Format, Model
@@ -25,6 +26,7 @@ from pipeline.speech.whisper import HOP, RATE
 from pipeline.speech.whisper_files import is_whisper, require_whisper, whisper_of
 from pipeline.tasks.base import AUDIO_S, RowError, RunFacts, Task, Total
 from pipeline.tasks.batches import Batching, Encoded, Positions
+from pipeline.tasks.clips import audio_column
 from pipeline.tasks.given_tensors import has_fixed_length, why_tensors
 from pipeline.tasks.listening import ListeningTask
 
@@ -61,6 +63,14 @@ class Transcribe(ListeningTask):
     @classmethod
     def matches(cls, model: Model) -> bool:
         return is_whisper(model) or is_ctc(model)
+
+    @classmethod
+    def suits(cls, config: Mapping[str, Any]) -> bool:
+        architecture = str((config.get("architectures") or [""])[0])
+        return architecture == "WhisperForConditionalGeneration" or architecture.endswith("ForCTC")
+
+    def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
+        audio_column(data)
 
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
