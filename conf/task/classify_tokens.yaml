@@ -1,1 +1,4 @@
 _target_: pipeline.tasks.classify_tokens.ClassifyTokens
+max_length: null
+overlap: null
+split_words: null

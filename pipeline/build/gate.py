@@ -71,6 +71,9 @@ class Gate:
                 except RunError as error:
                     # A row that the source itself refuses is the job's to report.
                     refusal = error
+            if self.is_reduced and cases:
+                further = self.samples.further_checks([answer for _, answer in cases], self.device)
+                cases += [(feeds, self.samples.answer(graph, feeds)) for feeds in further]
         if refusal and not cases:
             raise refusal
         return cases

@@ -38,6 +38,10 @@ class Samples(ABC):
     def checks(self, rows: int, device: Device, calibrated: bool) -> list[Arrays]:
         """About `rows` rows, in batches like the run's own. If `calibrated`, none of them is a calibration row."""
 
+    def further_checks(self, answers: Sequence[Arrays], device: Device) -> list[Arrays]:
+        """More batches, if the source's answers to `checks` hold too little for a rate of agreement."""
+        return []
+
     def calibration(self) -> list[Arrays]:
         """Rows of the user's data; empty without any."""
         return []

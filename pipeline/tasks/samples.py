@@ -94,6 +94,12 @@ class TaskSamples(Samples):
             chosen = [(self._first.checked, positions)]
         return self._batches(chosen, device)
 
+    def further_checks(self, answers: Sequence[Arrays], device: Device) -> list[Arrays]:
+        if not self.data or self.task.shows_enough(answers) or (rows := self.task.natural_rows()) is None:
+            return []
+        self.origin, natural = "data and built-in", _EncodedRows(self.task, rows)
+        return self._batches([(natural.checked, natural.readable(range(len(rows))))], device)
+
     def _batches(self, chosen: Sequence[tuple[Encoded, Sequence[int]]], device: Device) -> list[Arrays]:
         if self.batch_size:
             return [batch for each in chosen for batch in _exact_batches(*each, self.batch_size)]

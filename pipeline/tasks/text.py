@@ -104,13 +104,19 @@ class TextEncoder:
 
     @classmethod
     def of(
-        cls, model: Model, data: Dataset | None, limit: int | None, facts: TokenizerFacts | None = None, **settings: Any
+        cls,
+        model: Model,
+        data: Dataset | None,
+        limit: int | None,
+        facts: TokenizerFacts | None = None,
+        columns: Sequence[str] = (),
+        **settings: Any,
     ) -> "TextEncoder":
         """The encoder for this model and data. A `limit` of None means the tokenizer's own."""
         facts = facts or text_tokenizer(model)
-        ids, fixed = next(spec for spec in model.inputs if spec.name == "input_ids"), _fixed_length(model.inputs)
+        ids, fixed = next(spec for spec in model.inputs if spec.name == "input_ids"), fixed_length(model.inputs)
         limit = min(limit or facts.limit or ids.max_length or DEFAULT_LIMIT, fixed or ids.max_length or 1 << 30)
-        columns = data.chosen_columns or [data.main_column(TEXT_COLUMNS, "text")] if data else ["text"]
+        columns = columns or (data.chosen_columns or [data.main_column(TEXT_COLUMNS, "text")] if data else ["text"])
         max_cell_bytes = data.config.max_cell_bytes if data else 1 << 20
         made = cls(
             facts.file, model.inputs, tuple(columns), limit, facts.pad_id, facts.side, max_cell_bytes, **settings
@@ -118,6 +124,11 @@ class TextEncoder:
         changed = {"splits_special": facts.splits_special, "adds_special": not made.adds_special, "chat": made.chat}
         made = replace(made, splits_special=facts.splits_special, corrections=tuple(filter(changed.get, changed)))
         return made._with_types(facts.lists_types)._with_padding(model)
+
+    @property
+    def whole_tokenizer(self) -> "Tokenizer":
+        """The tokenizer with no truncation."""
+        return self._tokenizer(None)
 
     def natural_rows(self) -> Rows:
         return Rows(pa.table({"text": text_column(NATURAL_TEXTS.read_text(encoding="utf-8").splitlines())}))
@@ -148,7 +159,7 @@ class TextEncoder:
             ending = ending[-self.limit :]
             for each in (each for each in tokens if len(each.ids) == self.limit):
                 each.ids[self.limit - len(ending) :] = ending
-        fixed = _fixed_length(self.inputs)
+        fixed = fixed_length(self.inputs)
 
         def feeds(positions: Positions) -> Arrays:
             chosen = [tokens[position] for position in positions.tolist()]
@@ -217,7 +228,7 @@ class TextEncoder:
         )
 
     def _with_padding(self, model: Model) -> "TextEncoder":
-        fixed = _fixed_length(self.inputs)
+        fixed = fixed_length(self.inputs)
         if all(spec.name != "attention_mask" for spec in self.inputs) or NO_PAD_ID in model.corrections:
             return replace(self, can_pad=False)
 
@@ -241,7 +252,7 @@ class TextEncoder:
         return _load(self.tokenizer_file, limit, self.truncation_side, self.lowercase, self.splits_special)
 
 
-def _fixed_length(inputs: Sequence[TensorSpec]) -> int | None:
+def fixed_length(inputs: Sequence[TensorSpec]) -> int | None:
     shape = next(spec.shape for spec in inputs if spec.name == "input_ids")
     return shape[1] if shape and isinstance(shape[1], int) else None
 
