@@ -48,7 +48,8 @@ def assert_tags_as_transformers(folder, *overrides):
     expected = [library_entities(pipeline, text) for text in TEXTS]
     assert sum(map(len, expected)) > 3
     together, alone = together_and_alone(folder, [*TEXTS, LONG], *overrides)
-    assert together["entities"][:-1] == alone["entities"][:-1] == expected
+    assert together["entities"][:-1] == expected
+    assert alone["entities"][:-1] == expected
     assert together["entities"][-1] == [pytest.approx(each, abs=1e-4) for each in alone["entities"][-1]]
 
 
