@@ -97,9 +97,9 @@ class Windows:
     def special_tokens(self) -> int:
         return sum(len(part.content) for part in self.parts if isinstance(part.content, tuple))
 
-    def length(self, document: Document) -> int:
-        """Of the document's first window, which is its longest."""
-        return self.fixed_length or self.special_tokens + len(document.question) + len(document.windows[0])
+    def length(self, document: Document, number: int = 0) -> int:
+        """Of one window as the model takes it. No window is longer than the first."""
+        return self.fixed_length or self.special_tokens + len(document.question) + len(document.windows[number])
 
     def feeds(self, documents: Sequence[Document]) -> Arrays:
         first = [self._window(document, row, 0) for row, document in enumerate(documents)]
@@ -108,18 +108,23 @@ class Windows:
     def calls(self, graph: Graph, feeds: Arrays) -> Iterator[tuple[Sequence[Window], Arrays]]:
         """The inputs of each call that the rows need, with the windows in it."""
         documents = feeds[DOCUMENTS]
-        windows = [self._window(each, row, n) for row, each in enumerate(documents) for n in range(len(each.windows))]
-        if len(windows) == len(documents):
-            yield windows, {spec.name: feeds[spec.name] for spec in self.inputs}
+        places = [(row, number) for row, each in enumerate(documents) for number in range(len(each.windows))]
+        if len(places) == len(documents):
+            first = [self._window(documents[row], row, 0) for row, _ in places]
+            yield first, {spec.name: feeds[spec.name] for spec in self.inputs}
             return
+
+        def length(place: tuple[int, int]) -> int:
+            return self.length(documents[place[0]], place[1])
+
+        places.sort(key=length, reverse=True)
         fixed_rows = fixed_batch_of(graph.inputs)
-        windows.sort(key=lambda window: -len(window.ids))
-        fills_device = 0 if graph.device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET // len(windows[0].ids)
+        fills_device = 0 if graph.device.type is DeviceType.CPU else ACCELERATOR_TOKEN_BUDGET // length(places[0])
         count = fixed_rows or max(len(documents), min(fills_device, self.most_per_call or fills_device))
-        for _, run in groupby(windows, key=lambda window: self.can_pad or self.fixed_length or len(window.ids)):
+        for _, run in groupby(places, key=lambda place: self.can_pad or length(place)):
             alike = list(run)
             for start in range(0, len(alike), count):
-                chosen = alike[start : start + count]
+                chosen = [self._window(documents[row], row, number) for row, number in alike[start : start + count]]
                 yield chosen, filled(self._tensors(chosen), fixed_rows)
 
     def _window(self, document: Document, row: int, number: int) -> Window:

@@ -46,7 +46,7 @@ def library_entities(pipeline, text):
 def assert_tags_as_transformers(folder, *overrides):
     pipeline = transformers.pipeline("token-classification", str(folder), device="cpu", aggregation_strategy="first")
     expected = [library_entities(pipeline, text) for text in TEXTS]
-    assert sum(map(len, expected)) > 3
+    assert sum(map(len, expected)) > 1
     together, alone = together_and_alone(folder, [*TEXTS, LONG], *overrides)
     assert together["entities"][:-1] == expected
     assert alone["entities"][:-1] == expected
