@@ -19,7 +19,7 @@ from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.chat_format import ChatFormat
-from pipeline.tasks.image_requests import TEXT_TOWERS, architecture_of, bare_graph_warning, why_bare_graph
+from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, architecture_of, bare_graph_warning, why_bare_graph
 from pipeline.tasks.pooling import default_pooling, normalise, read_modules
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, text_tokenizer, with_token_types
@@ -42,7 +42,8 @@ class Embed(Task):
     @classmethod
     def suits(cls, config: Mapping[str, Any]) -> bool:
         architecture = architecture_of(config)
-        is_text = "vocab_size" in config and not config.get("is_encoder_decoder") and "num_mel_bins" not in config
+        is_of_images = config.keys() & {*OF_IMAGES, "vision_config", "architecture"} and "vocab_size" not in config
+        is_text = not is_of_images and not config.keys() & {"num_mel_bins", "conv_dim"}
         return architecture in TEXT_TOWERS or (is_text and _is_bare_encoder(architecture))
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:

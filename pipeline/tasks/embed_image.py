@@ -18,6 +18,7 @@ from pipeline.models.timm_config import class_count, is_timm, require_timm
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.image_requests import (
     IMAGE_TOWERS,
+    OF_IMAGES,
     architecture_of,
     bare_graph_warning,
     config_of,
@@ -30,8 +31,7 @@ from pipeline.tasks.pooling import normalise
 from pipeline.tasks.sentence_files import lacking
 
 VECTOR_OUTPUTS = ("image_embeds", "pooler_output")
-#: Settings that only a model of images has, and settings that show that it takes more than one still image.
-OF_IMAGES = {"image_size", "num_channels", "patch_size"}
+#: Settings that show that a model takes something else than one still image.
 OF_OTHERS = {"vocab_size", "text_config", "num_frames", "num_mel_bins", "num_queries", "context_length"}
 
 

@@ -18,6 +18,8 @@ from pipeline.tasks.given_tensors import why_tensors
 #: The classes whose projected features are their vectors, for each side of a model that embeds images and texts.
 IMAGE_TOWERS = ("CLIPModel", "CLIPVisionModelWithProjection", "SiglipModel")
 TEXT_TOWERS = ("CLIPModel", "CLIPTextModelWithProjection")
+#: Settings that a model of images has.
+OF_IMAGES = {"image_size", "num_channels", "patch_size"}
 SAMPLED_CELLS = 16
 
 

@@ -83,6 +83,16 @@ def insert_before(model: onnx.ModelProto, added: dict[str, list[onnx.NodeProto]]
                 del graph.initializer[position]
 
 
+def _backbone(model: onnx.ModelProto) -> list[str]:
+    """The convolutions, and the operators that join them."""
+    names, maps = [], set[str]()
+    for node in model.graph.node:
+        if node.op_type == "Conv" or (node.op_type in ("Relu", "Add", "MaxPool") and maps.issuperset(node.input)):
+            names.append(node.name)
+            maps.update(node.output)
+    return names
+
+
 class _CalibrationRows(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, batches: Sequence[Arrays]) -> None:
         self._batches = iter(batches)
@@ -104,6 +114,7 @@ def quantise(source: Path, to: Path, recipe: Int8Recipe, kept: Collection[str], 
         return
     named = to.with_name("float.onnx")
     save_graph(model, named)
+    only = {"nodes_to_quantize": _backbone(model)} if recipe.kind == "backbone" else {}
     del model
     shared = {
         "per_channel": True,
@@ -112,8 +123,9 @@ def quantise(source: Path, to: Path, recipe: Int8Recipe, kept: Collection[str], 
         # The dynamic quantiser first turns each Gemm into a MatMul of this name.
         "nodes_to_exclude": [*kept, *(f"{name}_MatMul" for name in kept)],
         "use_external_data_format": True,
+        **only,
     }
-    if recipe.kind == "static":
+    if recipe.kind in ("static", "backbone"):
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(named, to, _CalibrationRows(calibration), activation_type=unsigned, **shared)
     else:

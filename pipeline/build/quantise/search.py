@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.build.build import Build
 from pipeline.build.export import rewritten
 from pipeline.build.gate import Gate
+from pipeline.build.queries import BOXES
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.devices.cpu import cpu_flags, int8_overflows
@@ -23,7 +24,8 @@ RANKING_ROWS = 8
 
 @dataclass(frozen=True)
 class Int8Recipe:
-    #: One of static, dynamic, or weights (the engine quantises the activations itself).
+    #: One of static, backbone (static, for the convolutions alone), dynamic, or weights (the engine quantises the
+    #: activations itself).
     kind: str
     reduced_range: bool
 
@@ -45,7 +47,9 @@ def choose_recipe(build: Build) -> Int8Recipe:
 def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
     """The build, quantised to int8. The result may still miss the limits; the caller enforces them."""
     recipe = choose_recipe(build)
-    gate.calibrated = recipe.kind == "static"
+    if gate.samples.origin == "data" and _has_backbone(build):
+        recipe = Int8Recipe("backbone", int8_overflows(cpu_flags()))
+    gate.calibrated = recipe.kind in ("static", "backbone")
 
     def keeping(kept: list[str]) -> Build:
         def write(source: Path, to: Path) -> None:
@@ -79,9 +83,18 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
         return []
 
     plain = keeping([])
+    if recipe.kind == "backbone":
+        # At seconds for each image, a search among its layers would take hours.
+        return plain
     kept = cached_fact(key_of("float layers", plain.identity(), gate.identity(), limits), search)
     final = keeping(kept) if kept else plain
     return replace(final, cache_hit=final.cache_hit and not (kept and gate.ran))
+
+
+def _has_backbone(build: Build) -> bool:
+    """Whether it is a detector that spends most of its time in convolutions, though most of its layers are not."""
+    described = describe_onnx(build.model.path)
+    return any(output.name == BOXES for output in described.outputs) and described.weighted_layers.get("Conv", 0) > 1
 
 
 def _calibration(gate: Gate) -> list[Arrays]:
