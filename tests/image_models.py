@@ -34,7 +34,7 @@ EMBEDDERS = {
 
 STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 16, 32], "depths": [1] * 4, "layer_type": "basic"}
 RESNET = {**STAGES, "model_type": "resnet", "out_features": ["stage3"]}
-LAYERS = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in [("layers", 1), ("ffn_dim", 32)]}
+LAYERS = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in [("layers", 2), ("ffn_dim", 32)]}
 DETR = {**LAYERS, "d_model": 32, "num_queries": 12, "backbone_config": RESNET}
 LEVELS = {"out_features": ["stage2", "stage3", "stage4"]}
 REAL_TIME = DETR | {
@@ -51,7 +51,8 @@ DETECTORS = {
     "YolosForObjectDetection": ({**PATCHES, "image_size": [32, 48], "num_detection_tokens": 12}, "Yolos", WITHIN),
     "ConditionalDetrForObjectDetection": (DETR | {"num_queries": 30}, "ConditionalDetr", WITHIN),
     "DeformableDetrForObjectDetection": (
-        DETR | {"num_queries": 30, "backbone_config": RESNET | LEVELS | {"hidden_sizes": [8, 16, 16, 32]}, "d_model": 64},
+        DETR
+        | {"num_queries": 30, "backbone_config": RESNET | LEVELS | {"hidden_sizes": [8, 16, 16, 32]}, "d_model": 64},
         "DeformableDetr",
         WITHIN,
     ),
@@ -71,7 +72,7 @@ def saved(name, folder="model", **changes):
     model = kind(kind.config_class(id2label=LABELS, **settings | changes)).eval()
     with torch.no_grad():
         for key, weight in model.named_parameters():
-            if weight.ndim > 1:
+            if weight.ndim > 1 and weight.numel():
                 is_position = "query_position" in key or "detection_tokens" in key
                 weight.normal_(0, 2 if is_position else 1.5 * weight[0].numel() ** -0.5)
         for key, statistic in model.named_buffers():

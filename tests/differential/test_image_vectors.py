@@ -56,7 +56,9 @@ def test_clips_texts_and_images_share_one_space(engine):
     runs = [predict(folder, data, f"engine={engine}", "task.normalize=true") for data in ("texts.jsonl", "files.csv")]
     assert [record.task.name for _, record in runs] == ["embed", "embed_image"]
     assert all(record.build.reference.checked for _, record in runs)
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        TEXTS, padding=True, truncation=True, return_tensors="pt"
+    )
     theirs = model(**tokens, **processor_of(folder)(list(map(upright, files)), return_tensors="pt"))
     for (columns, _), vectors in zip(runs, (theirs.text_embeds, theirs.image_embeds), strict=True):
         np.testing.assert_allclose(columns["embedding"], vectors.detach(), atol=1e-5)
@@ -65,7 +67,9 @@ def test_clips_texts_and_images_share_one_space(engine):
 @slow
 def test_clips_text_side_saved_alone():
     folder, model = saved("CLIPTextModelWithProjection")
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(
+        TEXTS, padding=True, truncation=True, return_tensors="pt"
+    )
     with opened(folder, "task=embed") as predictor:
         ours = predictor.predict(TEXTS)["embedding"].to_pylist()
     np.testing.assert_allclose(ours, model(**tokens).text_embeds.detach(), atol=1e-5)
@@ -74,7 +78,7 @@ def test_clips_text_side_saved_alone():
 def test_auto_follows_the_data_and_leaves_tensors_alone():
     files, (folder, _) = photos(), saved("CLIPModel")
     Path("both.csv").write_text(f"image,text\n{files[0]},a cat\n")
-    with pytest.raises(RequestError, match="both images and texts.*data.column"):
+    with pytest.raises(RequestError, match=r"both images and texts.*data.column"):
         chosen(folder, "data.path=both.csv")
     assert chosen(folder, "data.path=both.csv", "data.column=text") == "embed"
     assert chosen(folder, "data.path=both.csv", "data.column=image") == "embed_image"
