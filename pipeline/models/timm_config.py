@@ -44,8 +44,9 @@ def import_timm(needed_by: str = "A timm checkpoint") -> Any:
         raise UnavailableError(f"{needed_by} needs timm, which fails to import: {brief(error)}. {INSTALL}") from error
 
 
-def class_names(settings: Mapping[str, Any]) -> list[str]:
+def class_names(config: Mapping[str, Any]) -> list[str]:
     """The checkpoint's `label_names`, or else ImageNet's, which timm tells from the number of classes."""
+    settings = {**config.get("pretrained_cfg", {}), **config}
     count, names = class_count(settings), settings.get("label_names") or settings.get("labels")
     names = names or cached_fact(key_of("imagenet names", count), lambda: _imagenet_names(count))
     by_index = {int(index): name for index, name in (names.items() if isinstance(names, dict) else enumerate(names))}

@@ -37,19 +37,20 @@ class ClassifyImage(Classify):
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
         super().check_data(config, data)
         image_column(data)
+
+    def _read_classes(self, config: Mapping[str, Any], data: Dataset | None) -> None:
         if is_timm(config):
+            if not class_count(config):
+                raise UnsupportedError("This timm model has no classifier (num_classes is 0). Use task=embed_image.")
             require_timm()
+            config = {**config, "id2label": dict(enumerate(class_names(config)))}
+        super()._read_classes(config, data)
 
     def list_columns(self, model: Model) -> list[str]:
         return ["image"]
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         super().prepare(model, data)
-        if of_timm := timm_settings(model.assets):
-            if not class_count(of_timm):
-                raise UnsupportedError(f"{model.name} has no classifier (num_classes is 0). Use task=embed_image.")
-            self._labels = class_names(of_timm)
-            self.classifies = len(self._labels) > 1
         self.encoder = ImageEncoder.of(model, data)
         # A manifest's digest says nothing of the images it lists.
         self.images = self.encoder.files.digest(data) if data and not data.media else None
@@ -78,7 +79,7 @@ class ClassifyImage(Classify):
         inputs = (processor(image.convert(mode), return_tensors="pt") for image in self.encoder.for_reference(rows))
         if timm_settings(model.assets):
             logits = [getattr(module, "timm_model", module)(each["pixel_values"])[0].detach() for each in inputs]
-            is_apart = len(self._labels) == 1 or config_of(model).get("problem_type") == "multi_label_classification"
+            is_apart = len(self._labels) == 1 or self._problem == "multi_label_classification"
             scores = [(row.sigmoid() if is_apart else row.softmax(0)).sort(descending=True) for row in logits]
             return self.reference_columns(
                 [[{"label": self._labels[n], "score": float(p)} for p, n in zip(*row, strict=True)] for row in scores]

@@ -19,13 +19,15 @@ from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.chat_format import ChatFormat
-from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, architecture_of, bare_graph_warning, why_bare_graph
+from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, architecture_of, why_bare_graph
 from pipeline.tasks.pooling import default_pooling, normalise, read_modules
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, text_tokenizer, with_token_types
 from pipeline.tasks.tokenizer import TokenizerFacts
 
 EMBEDDING_OUTPUTS = ("last_hidden_state", "token_embeddings", "sentence_embedding")
+#: What an export of CLIP's text side calls the vector that lies in the space of its images.
+PROJECTED = "text_embeds"
 
 
 @dataclass
@@ -63,10 +65,9 @@ class Embed(Task):
         return model.headless or _is_bare_encoder(architecture_in(model.assets))
 
     @classmethod
-    def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
+    def applies(cls, model: Model, options: Mapping[str, Any], run: RunFacts | None) -> bool:
         is_asked_for = options.keys() & {option.name for option in fields(cls)}
-        why = _is_text_tower(model) and not is_asked_for and why_bare_graph(run)
-        return bare_graph_warning(why) if why else None
+        return not (run and _is_text_tower(model) and not is_asked_for and why_bare_graph(run))
 
     def for_model(self, model: Model) -> tuple[Task, Model]:
         if _is_text_tower(model):
@@ -109,6 +110,10 @@ class Embed(Task):
         if self.normalize and (self.dimensions or normalise in self._steps[:-1]):
             # The first release normalised sooner, so its saved rows must not serve.
             self.normalises_last = True
+        outputs = [each.name for each in describe_onnx(model.path).outputs] if model.format is Format.ONNX else []
+        if PROJECTED in outputs and len(outputs) > 1:
+            # The first release read another output, so its saved rows must not serve.
+            self.reads = PROJECTED
         self._hidden_tokens = self._prompt_length(tokenizer)
 
     def encode(self, rows: Rows) -> Encoded:
@@ -139,7 +144,7 @@ class Embed(Task):
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         # A graph that has its own pooling has the later steps in it too.
-        name = next((name for name in EMBEDDING_OUTPUTS[::-1] if name in outputs), next(iter(outputs)))
+        name = next((name for name in (PROJECTED, *EMBEDDING_OUTPUTS[::-1]) if name in outputs), next(iter(outputs)))
         vectors = np.asarray(outputs[name], np.float32)
         if vectors.ndim == 3:
             mask = (feeds["attention_mask"] if "attention_mask" in feeds else np.ones(vectors.shape[:2])).astype("f")

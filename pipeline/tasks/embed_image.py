@@ -19,6 +19,7 @@ from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.image_requests import (
     IMAGE_TOWERS,
     OF_IMAGES,
+    TEXT_TOWERS,
     architecture_of,
     bare_graph_warning,
     config_of,
@@ -58,12 +59,18 @@ class EmbedImage(ImageTask):
         return model.format is Format.TRANSFORMERS and cls.suits(config_of(model))
 
     @classmethod
+    def applies(cls, model: Model, options: Mapping[str, Any], run: RunFacts | None) -> bool:
+        """A model of both images and texts follows the data, and the options that only `embed` has."""
+        if architecture_of(config_of(model)) not in TEXT_TOWERS or len(model.inputs) == 1:
+            return True
+        if options.keys() & {"prompt", "prompt_name", "max_length"}:
+            return False
+        return not run or not run.data or bool(why_bare_graph(run)) or holds_images(run.data)
+
+    @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
-        if "normalize" not in options and (why := why_bare_graph(run)):
-            return bare_graph_warning(why)
-        if run.data and len(model.inputs) > 1 and not holds_images(run.data):
-            return "The data names no images, so it is embedded as text. To confirm that, set task=embed."
-        return None
+        why = None if "normalize" in options else why_bare_graph(run)
+        return why and bare_graph_warning(why)
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
         image_column(data)

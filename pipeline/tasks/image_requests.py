@@ -38,8 +38,7 @@ def bare_graph_warning(why: str) -> str:
 def why_bare_graph(run: RunFacts) -> str | None:
     """Why `task=auto` leaves a model of images to task=tensors, as the first release did."""
     if (data := run.data) is None:
-        is_open = getattr(run, "rows_come_later", False)
-        return why_tensors(run, ()) if is_open else "there is no data"
+        return why_tensors(run, ()) if run.rows_come_later else "there is no data"
     choices = data.chosen_columns or data.unnamed_choices
     if len(choices) == 1 and is_list(data.schema.field(choices[0]).type):
         return f"the column '{choices[0]}' holds tensors"

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 from pipeline import RequestError
@@ -56,8 +55,8 @@ def test_one_build_takes_every_size(name, engine):
 def test_equal_sizes_share_a_batch_and_padded_requests_get_their_own_answers():
     files, (folder, model) = photos([(60, 40), (40, 60), (60, 40), (60, 40)]), saved(DETR)
     with opened(folder, "task.threshold=0") as predictor:
-        predictor.predict(files[:1])
-        encoded = predictor.task.encode(Rows(pa.table({"image": files})))
+        table, task = predictor.tables.read(files)
+        encoded = task.encode(Rows(table))
         assert [encoded.groups[0] == key for key in encoded.groups] == [True, False, False, True]
         requests = [encoded.feeds(np.array([row])) for row in range(len(files))]
         answer = predictor.answer({name: _joined([each[name] for each in requests]) for name in requests[0]})
