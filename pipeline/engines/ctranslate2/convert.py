@@ -1,6 +1,6 @@
 """From a transformers folder to a CTranslate2 folder, by CTranslate2's own converter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,11 +26,11 @@ SEQ2SEQ_LAYOUTS: dict[str, dict[str, bool]] = {
 
 
 def to_ctranslate2(
-    model: Model, target: Target, amend: Callable[[Path], None], layout: Mapping[str, Any] | None = None
+    model: Model, target: Target, amend: Callable[[Path], None], prepare: Callable[[Any], None] | None = None
 ) -> tuple[Model, bool]:
     """The cached conversion, and whether it was a hit.
 
-    `amend` edits the new folder, and `layout` the module's config. Both follow from the model's files alone.
+    `amend` edits the new folder, and `prepare` the loaded module. Both follow from the model's files alone.
     """
     compute_type = compute_types(target.device)[target.precision]
 
@@ -39,7 +39,8 @@ def to_ctranslate2(
 
         converter = TransformersConverter(str(model.path))
         module, tokenizer = finite_module(model), auto_tokenizer(model)
-        vars(module.config).update(layout or {})
+        if prepare:
+            prepare(module)
         # Our loaders obey model.trust, and read the weights at fp32 whatever the config says.
         converter.load_model = lambda *_, **__: module
         converter.load_tokenizer = lambda *_, **__: tokenizer
@@ -67,9 +68,14 @@ def to_translator(model: Model, start_id: int, target: Target) -> tuple[Model, b
         tokens = {"decoder_start_token": str(start_id), "unk_token": "0", "bos_token": "none", "eos_token": "none"}
         write_json(folder / "config.json", read_json(folder / "config.json") | tokens)
 
-    return to_ctranslate2(
-        model, target, amend, SEQ2SEQ_LAYOUTS[config["model_type"]] | {"decoder_start_token_id": start_id}
-    )
+    def prepare(module: Any) -> None:
+        from pipeline.engines.smoothing import smooth
+
+        if target.precision == "int8":
+            smooth(module, model)
+        vars(module.config).update(SEQ2SEQ_LAYOUTS[config["model_type"]], decoder_start_token_id=start_id)
+
+    return to_ctranslate2(model, target, amend, prepare)
 
 
 def amend_whisper(whisper: Whisper, folder: Path) -> None:

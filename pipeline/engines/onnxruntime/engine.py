@@ -14,7 +14,7 @@ from pipeline.cache.store import cache_folder, key_of
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType, require_macos
-from pipeline.devices.nvidia import TF32_OVERRIDE, no_cuda_because, nvidia_gpu_name
+from pipeline.devices.nvidia import TF32_OVERRIDE, cards, no_cuda_because, nvidia_gpu_name
 from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
 from pipeline.engines.converters import require_settings
 from pipeline.engines.onnxruntime import providers as ep
@@ -129,8 +129,8 @@ class OnnxRuntimeEngine(Engine):
         return super().open_streams(model, target, count)
 
     def seq2seq_rank(self, device: Device) -> int:
-        # The cache is kept in host memory, so an accelerator would spend each step on copying it.
-        return 1 if device.type is DeviceType.CPU else 4
+        # The cache is kept in host memory, so a card would spend each step on copying it.
+        return 4 if device.type is DeviceType.CUDA and cards() else 1
 
     def for_seq2seq(self, model: Model, start_id: int, target: Target) -> tuple[Model, bool]:
         if self._captures(target):

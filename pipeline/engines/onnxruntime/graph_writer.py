@@ -35,6 +35,12 @@ class GraphWriter:
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(self._described(name, shape, dtype))
 
+    def last_as_output(self, name: str, shape: Sequence[int | str]) -> str:
+        """Make the last operator's value an output, and return its new name. `output` copies one that is also read."""
+        self._graph.node[-1].output[0] = name
+        self._graph.output.append(self._described(name, shape, None))
+        return name
+
     def op(self, kind: str, *inputs: Value, domain: str = "", **attributes: Any) -> str:
         """Add an operator, and return its output's name. An array among the inputs becomes a constant."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]

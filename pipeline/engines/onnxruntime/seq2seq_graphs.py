@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.engines.converters import finite_module
 from pipeline.engines.onnxruntime.graph_writer import GraphWriter
 from pipeline.engines.onnxruntime.seq2seq_parts import Attention, FeedForward, Parts, Stack, parts_of
+from pipeline.engines.smoothing import smooth
 from pipeline.errors import UnsupportedError
 from pipeline.models.model import Model
 
@@ -22,7 +23,10 @@ SWAP_HEADS = [0, 2, 1, 3]
 
 
 def write_graphs(model: Model, precision: str, weight_levels: int, encoder: Path, decoder: Path) -> None:
-    parts = parts_of(finite_module(model))
+    module = finite_module(model)
+    if precision == "int8":
+        smooth(module, model)
+    parts = parts_of(module)
     if (activation := parts.encoder.activation) not in ACTIVATIONS:
         raise UnsupportedError(
             f"{model.name} has the activation {activation}, and onnxruntime generates only with "
@@ -73,8 +77,8 @@ class _StackWriter:
             for kind in ("key", "value"):
                 past = graph.input(f"past_{kind}_{number}", _shape("replies", "past", attention))
                 new = op("Reshape", self._linear(normed, getattr(attention, kind)), by_head)
-                cache.append(op("Concat", past, new, axis=2))
-                graph.output(f"present_{kind}_{number}", cache[-1], _shape("replies", "all", attention))
+                op("Concat", past, new, axis=2)
+                cache.append(graph.last_as_output(f"present_{kind}_{number}", _shape("replies", "all", attention)))
             query = op("Reshape", self._linear(normed, attention.query, attention.scale), by_head)
             return self._linear(op("Reshape", self._mixed(query, cache[0], cache[1], bias), joined), attention.out)
 
@@ -87,7 +91,8 @@ class _StackWriter:
             states = self._block(states, layer.source.norm, attend)
             states = self._block(states, layer.feed_forward.norm, partial(self._fed_forward, layer.feed_forward))
         logits = graph.linear(self._norm(states, self._stack.final_norm), parts.head, parts.head_bias)
-        graph.output("logits", graph.cast(logits, np.float32), ["rows", "beams", len(parts.head)], np.float32)
+        logits = logits if graph.dtype == np.float32 else graph.cast(logits, np.float32)
+        graph.output("logits", logits, ["rows", "beams", len(parts.head)], np.float32)
         return graph
 
     def _embedded(self, tokens: str, positions: str) -> str:
