@@ -56,7 +56,8 @@ def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
 def prepare_value(key: str, value: str, sweeping: bool) -> str:
     """The value in Hydra's grammar, such that a key that holds text gets the text that was typed."""
     # A template's commas are its own. Several templates each take Hydra's quotes.
-    sweeping = sweeping and key != "task.template"
+    if key == "task.template" and value != "null" and not all(quoted for quoted, _, _ in ITEM.findall(value)):
+        return to_override_value(value)
     lenient = value if _parse(f"key={value}") else _quote_leniently(value, sweeping)
     found = _parsed(key, "key", lenient).value()
     has_brackets = isinstance(found, list | dict) and is_one_text(key)

@@ -92,7 +92,16 @@ def test_in_any_form(override, value):
 @pytest.mark.parametrize("sweeping", [False, True])
 @pytest.mark.parametrize(
     "text",
-    ["{subject}: {body}", "{text}", "{a:b}", "[{a}] [{b}]", "Hi, {name}, it's {a} = '{b}'", "{a}\\n{{b}}\\", "{é}\n"],
+    [
+        "{subject}: {body}",
+        "{text}",
+        "it is, {}",
+        "{a:b}",
+        "[{a}] [{b}]",
+        "Hi, {name}, it's {a} = '{b}'",
+        "{a}\\n{{b}}\\",
+        "{é}\n",
+    ],
 )
 def test_a_template_is_what_the_shell_passes_on(text, sweeping):
     assert parsed(f"task.template={text}", sweeping).value() == text
@@ -112,6 +121,11 @@ def test_a_template_is_what_the_shell_passes_on(text, sweeping):
 def test_labels_and_choices_are_words(typed, words):
     for key, sweeping in (("task.labels", False), ("task.choices", True)):
         assert parsed(f"{key}={typed}", sweeping).value() == words
+
+
+def test_templates_in_a_grid():
+    choices = parsed("task.template='a, {}', 'b {}'", True).sweep_string_iterator()
+    assert [parsed(f"task.template={choice}").value() for choice in choices] == ["a, {}", "b {}"]
 
 
 def test_lists_of_words_in_a_grid():
