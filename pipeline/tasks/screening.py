@@ -5,20 +5,30 @@ run refuses it.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
 from pipeline.models.model import Format
+from pipeline.models.timm_config import is_timm
 from pipeline.sources.base import Preview
 from pipeline.tasks.auto import AutoTask
 from pipeline.tasks.base import RunFacts, Task, check_group
 from pipeline.tasks.table import TASKS, bundled_tasks
+from pipeline.tasks.tensors import Tensors
 
 #: The tasks that run only the models that they suit. The others try any model that they are asked to.
 STRICT = ("transcribe", "speak", "generate")
+#: The tasks whose `scorer` needs no more than their options and `check_data`.
+SCORED_UNPREPARED = ("classify_text", "classify_image", "classify_zero_shot", "generate", "rerank")
+NO_TASK = (
+    "No task answers with this kind of model. Name another model, give task=tensors a column for each of its inputs, "
+    "or write a task of your own. For a text model's hidden states, set task=embed."
+)
 #: Written out: the start of an array of numbers, and one number in any locale.
 ARRAY = re.compile(r"\s*\[[\s\[]*([-+.\d]|nan|inf|null|none|true|false)", re.IGNORECASE)
 NUMBER = re.compile(r"[-+.,'\s\d]*\d[-+.,\s\de]*|true|false", re.IGNORECASE)
@@ -27,19 +37,67 @@ CELL_START, MOST_COLUMNS = 64, 20
 
 
 def screen(task: Task | AutoTask, run: RunFacts, model: Preview) -> None:
-    if any(
-        kind.suits.__qualname__ == "Task.suits" for kind in bundled_tasks() if kind.name not in ("speak", "tensors")
-    ):
-        return
-    config, data = model.config(), run.data
-    suited = _suited(model, config)
+    config, job = model.config(), run.config.job
+    suited, is_predict = _suited(model, config), job["_target_"] == PredictConfig._target_
+    # Only job=predict scores every task. To another job, data.label may only mark a column as no input.
+    data = run.data if is_predict or run.config.data.label is None else None
+    request = _Request(config, suited, data, is_predict and job["on_error"] == "fail")
     try:
         if isinstance(task, Task):
-            _check_named(task, suited, config, data)
-        elif type(task) is AutoTask:
-            _check_auto(task, suited, config, data)
+            request.check_named(task)
+        elif type(task) is AutoTask and (suited or _names_a_head(config)):
+            request.check_auto(task)
     except RequestError as error:
-        raise type(error)(f"{error}\n{_findings(model, config, suited, data)}") from None
+        raise type(error)(f"{error}\n{_findings(model, config, suited, run.data)}") from None
+
+
+@dataclass(frozen=True)
+class _Request:
+    config: Mapping[str, Any]
+    suited: list[type[Task]]
+    data: Dataset | None
+    #: Whether one label that cannot be scored ends the job.
+    needs_every_label: bool
+
+    def check_named(self, task: Task) -> None:
+        if _is_ours(type(task)) and task.name in STRICT and type(task) not in self.suited:
+            raise UnsupportedError(f"The task {task.name} cannot run this model. Remove task=, or name another model.")
+        # A user's subclass may read other columns than the task whose check it inherits.
+        if _is_ours(type(task)) or not _is_ours(task.check_data):
+            self._check_data(task)
+
+    def check_auto(self, auto: AutoTask) -> None:
+        of_options, of_data = [], []
+        for kind in self._candidates():
+            task = None
+            try:
+                self._check_data(task := auto.make(kind))
+            except RequestError as error:
+                (of_options if task is None else of_data).append(error)
+            else:
+                return
+        # A task that takes the options is the one that was meant.
+        raise next(iter(of_data + of_options), UnsupportedError(NO_TASK))
+
+    def _candidates(self) -> Iterator[type[Task]]:
+        yield from self.suited
+        if self.data is None or _may_hold_tensors(self.data):
+            yield Tensors
+
+    def _check_data(self, task: Task) -> None:
+        if (data := self.data) is None:
+            return
+        data.require(task.wants())
+        check_group(task, data.config.group)
+        task.check_data(self.config, data)
+        # timm keeps its classes' names elsewhere.
+        can_score = _is_ours(type(task)) and task.name in SCORED_UNPREPARED and not is_timm(self.config)
+        if data.label_column and self.needs_every_label and can_score:
+            task.scorer(data, skip_unknown=False)
+
+
+def _is_ours(code: Any) -> bool:
+    return str(code.__module__).startswith("pipeline.")
 
 
 def _suited(model: Preview, config: Mapping[str, Any]) -> list[type[Task]]:
@@ -55,49 +113,10 @@ def _suited(model: Preview, config: Mapping[str, Any]) -> list[type[Task]]:
     return [kind for kind in tasks.values() if kind.suits(config)]
 
 
-def _check_named(task: Task, suited: list[type[Task]], config: Mapping[str, Any], data: Dataset | None) -> None:
-    is_bundled = type(task).__module__.startswith("pipeline.")
-    if is_bundled and task.name in STRICT and type(task) not in suited:
-        raise UnsupportedError(f"The task {task.name} cannot run this model. Remove task=, or name another model.")
-    # A user's subclass may read other columns than the task whose check it inherits.
-    if data and (is_bundled or not task.check_data.__module__.startswith("pipeline.")):
-        _check_data(task, config, data)
-
-
-def _check_auto(auto: AutoTask, suited: list[type[Task]], config: Mapping[str, Any], data: Dataset | None) -> None:
-    foreign, refusals = [], []
-    for kind in suited:
-        try:
-            task = auto.make(kind)
-        except RequestError as error:
-            foreign.append(error)
-            continue
-        try:
-            if data:
-                _check_data(task, config, data)
-        except RequestError as error:
-            refusals.append(error)
-        else:
-            return
-    if data is None or _may_hold_tensors(data):
-        try:
-            auto.make(bundled_tasks()[-1])
-        except RequestError as error:
-            foreign.append(error)
-        else:
-            return
-    if errors := refusals + foreign:
-        raise errors[0]
-    raise UnsupportedError(
-        "No task answers with this kind of model. Name another model, give task=tensors a column for each of its "
-        "inputs, or write a task of your own. For a text model's hidden states, set task=embed."
-    )
-
-
-def _check_data(task: Task, config: Mapping[str, Any], data: Dataset) -> None:
-    data.require(task.wants())
-    check_group(task, data.config.group)
-    task.check_data(config, data)
+def _names_a_head(config: Mapping[str, Any]) -> bool:
+    """If not, only the loaded model shows whether it is a plain encoder."""
+    architecture = str((config.get("architectures") or [""])[0])
+    return "For" in architecture or "Head" in architecture or bool(config.get("is_encoder_decoder"))
 
 
 def _may_hold_tensors(data: Dataset) -> bool:
