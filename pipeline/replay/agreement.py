@@ -99,4 +99,13 @@ def on_timings(old: RunRecord, new: RunRecord) -> Finding:
 
 def _rows(answers: dict[str, list[list[Any]]]) -> list[dict[str, Any]]:
     """Each row as a batch of its own, since their lengths may differ."""
-    return [{name: np.array([row])} for name in sorted(answers) for row in answers[name]]
+    return [_apart(name, row) for name in sorted(answers) for row in answers[name]]
+
+
+def _apart(name: str, row: list[Any]) -> dict[str, Any]:
+    """In a cell of records, such as entities, the scores may move a little, and the texts and offsets may not."""
+    floats = [value for value in row if isinstance(value, float)]
+    if not (floats and any(isinstance(value, str) for value in row)):
+        return {name: np.array([row])}
+    exact = [str(value) for value in row if not isinstance(value, float)]
+    return {name: np.array([floats]), f"{name}'s texts": np.array([exact])}
