@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import RequestError, RunError, UnsupportedError, brief
-from pipeline.files import read_json
 from pipeline.generation.gguf_vocabulary import GgufVocabulary
 from pipeline.generation.options import Choose, Options, likeliest
 from pipeline.generation.vocabulary import Vocabulary
@@ -38,7 +38,10 @@ def read_grammar(path: Path) -> str:
         raise RequestError(f"task.json_schema names {path}, which is no file. Check the path.")
     if path.stat().st_size > MOST_BYTES:
         raise RequestError(f"{path} has over {MOST_BYTES:,} bytes, the limit for task.json_schema. Shorten it.")
-    schema = read_json(path)
+    try:
+        schema = json.loads(path.read_bytes(), object_pairs_hook=functools.partial(_checked_object, path))
+    except (OSError, ValueError, RecursionError) as error:
+        raise RequestError(f"Cannot read {path} as JSON: {brief(error)}. Correct it.") from error
     if not isinstance(schema, dict) or schema.keys().isdisjoint(OPENING_KEYWORDS):
         raise RequestError(
             f'{path} is no JSON Schema. It needs an object such as {{"type": "object", "properties": ...}} at its top.'
@@ -47,9 +50,22 @@ def read_grammar(path: Path) -> str:
     grammar = f'start: " "? reply\nreply: %json {json.dumps(schema | {"x-guidance": COMPILING})}'
     _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
     if problems:
-        problem = " ".join(problems[0].partition("\n   1 | ")[0].split())[:400]
-        raise UnsupportedError(f"The schema in {path} cannot be enforced: {problem}. Remove or reword that part.")
+        problem = problems[0].partition("\n   1 | ")[0].rpartition("failed to compile JSON schema: ")[2]
+        raise _unenforceable(path, " ".join(problem.split())[:400])
     return grammar
+
+
+def _checked_object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise RequestError(f"{path} has the key '{twice[0]}' twice in one object. Remove one.")
+    found = dict(pairs)
+    if isinstance(least := found.get("minProperties"), int | float) and least > 1:
+        raise _unenforceable(path, "a reply could reach minProperties by repeating a key")
+    return found
+
+
+def _unenforceable(path: Path, why: str) -> UnsupportedError:
+    return UnsupportedError(f"The schema in {path} cannot be enforced: {why}. Remove or reword that part.")
 
 
 @dataclass(frozen=True)
@@ -87,7 +103,7 @@ class JsonReplies:
     @property
     def _tokenizer(self) -> Any:
         words = self.vocabulary
-        return _tokenizer(words.file, isinstance(words, GgufVocabulary), words.size, tuple(words.end_ids))[0]
+        return _tokenizer(words.file, isinstance(words, GgufVocabulary), tuple(words.end_ids))[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +121,7 @@ class JsonOptions(Options):
             # An engine may keep a finished row in its batch.
             if row in ended:
                 return end_ids[0]
+            # It raises on NaN, which the mask could hide.
             likeliest(logits)
             matcher = matchers[row]
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)].nonzero()[0]
@@ -112,14 +129,15 @@ class JsonOptions(Options):
                 raise RunError(f"The reply cannot go on under task.json_schema: {_why(matcher)}.")
             masked = np.full(len(logits), -np.inf, np.float32)
             masked[allowed] = logits[allowed]
+            # An end token that is also plain text would pass inside a string.
+            if not matcher.is_accepting():
+                masked[list(end_ids)] = -np.inf
             if masked.max() == -np.inf:
                 raise RunError(
                     "The model's own generation settings ban every token that task.json_schema allows. "
                     "Name them in task.ignore_settings."
                 )
             if (token := draw(row, masked) if draw else likeliest(masked)) in end_ids:
-                if not matcher.is_accepting():
-                    raise RunError("The model ended its reply in the middle of its JSON.")
                 ended.add(row)
             else:
                 matcher.consume_token(token)
@@ -129,7 +147,7 @@ class JsonOptions(Options):
 
 
 @functools.cache
-def _tokenizer(file: Path, is_gguf: bool, size: int, end_ids: tuple[int, ...]) -> tuple[Any, Any]:
+def _tokenizer(file: Path, is_gguf: bool, end_ids: tuple[int, ...]) -> tuple[Any, Any]:
     """llguidance's view of a vocabulary, and what must stay alive for it."""
     from llguidance import LLTokenizer
 
@@ -138,8 +156,8 @@ def _tokenizer(file: Path, is_gguf: bool, size: int, end_ids: tuple[int, ...]) -
             from llguidance.llamacpp import lltokenizer_from_vocab
 
             header = GgufHeader(file)
-            return lltokenizer_from_vocab(header.vocabulary, size, list(end_ids)), header
-        return LLTokenizer(file.read_text(encoding="utf-8"), size, list(end_ids)), None
+            return lltokenizer_from_vocab(header.vocabulary, eos_token=list(end_ids)), header
+        return LLTokenizer(file.read_text(encoding="utf-8"), eos_token=list(end_ids)), None
     except ValueError as error:
         raise UnsupportedError(
             f"llguidance cannot read this model's tokenizer: {brief(error)}. Remove task.json_schema."
