@@ -71,7 +71,9 @@ def tickets() -> list[dict[str, str]]:
         subject, body = draw.choice(PATTERNS[team := draw.choice(CHOICES)])
         month, page = draw.choice(["March", "June", "October"]), draw.choice(["settings", "reports", "timeline"])
         facts = {"month": month, "page": page, "number": draw.randint(12, 599)}
-        made.append({"subject": subject.format(**facts), "body": body.format(**facts) + draw.choice(ENDINGS), "team": team})
+        made.append(
+            {"subject": subject.format(**facts), "body": body.format(**facts) + draw.choice(ENDINGS), "team": team}
+        )
     return made
 
 

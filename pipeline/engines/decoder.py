@@ -82,8 +82,11 @@ class Decoder(ABC):
 class RewindingDecoder(Decoder):
     """It scores on one sequence, whose cache it cuts back to what the next branch shares, from call to call too."""
 
-    #: The tokens in that cache.
+    #: The tokens that this cache begins with.
     _held: Ids = ()
+    #: A row takes up the cache only at a multiple of this. If `extend` cuts its calls there too, a row's arithmetic is
+    #: the same whatever ran before it.
+    block = 1
 
     @abstractmethod
     def rewind(self, length: int, room: int) -> bool:
@@ -95,12 +98,17 @@ class RewindingDecoder(Decoder):
 
     def score(self, prompts: Sequence[Ids], replies: Candidates) -> list[list[float]]:
         table = Likelihoods(prompts, replies)
-        for branch in table.branches:
-            tokens = branch.tokens
-            kept = min(shared_length(self._held, tokens), len(tokens) - branch.wanted)
+        for branches in table.by_row():
+            prompt = branches[0].prompt
+            kept = shared_length(self._held, prompt[:-1]) // self.block * self.block
             # After a failure, nothing is known of the cache.
-            self._held = ()
-            kept *= self.rewind(kept, table.longest)
-            table.read(branch, self.extend(tokens[kept:], kept, branch.wanted))
-            self._held = tokens
+            self._held = before = prompt[:0]
+            for branch in branches:
+                tokens = branch.tokens
+                if before:
+                    kept = min(shared_length(before, tokens), len(tokens) - branch.wanted)
+                kept *= self.rewind(kept, table.longest)
+                table.read(branch, self.extend(tokens[kept:], kept, branch.wanted))
+                before = tokens
+            self._held = prompt[:-1]
         return table.totals()

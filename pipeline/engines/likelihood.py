@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,11 @@ class Likelihoods:
         # Depth first: a branch has most in common with the one before it.
         self.branches.sort(key=lambda branch: branch.tokens)
         self.longest = max(len(branch.tokens) for branch in self.branches)
+
+    def by_row(self) -> list[list[Branch]]:
+        """Each row's branches, with rows that begin alike next to each other."""
+        ordered = sorted(self.branches, key=lambda branch: (branch.prompt, branch.row))
+        return [list(own) for _, own in groupby(ordered, lambda branch: branch.row)]
 
     def read(self, branch: Branch, logits: Iterable[Logits]) -> None:
         """Take the logits at the branch's `wanted` last positions."""

@@ -78,6 +78,7 @@ class Generate(Task):
         OUTPUT_TOKENS: Total("output_tokens", has_rate=True),
     }
     has_reference_rows = True
+    classes_have_ids = False
     #: The run's own.
     seed = 0
     #: Until there is data.

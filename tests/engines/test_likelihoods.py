@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from pipeline.engines.decoder import Decoder
+from pipeline.engines.decoder import Decoder, RewindingDecoder
 from pipeline.engines.likelihood import Likelihoods
 from pipeline.generation.options import Options
 from tests.engines.test_decoders import every_engine, opened
 from tests.labellers import log_probabilities
-from tests.language import CONTEXT, WORDS, llama_folder
+from tests.language import ANY_QUALITY, CONTEXT, WORDS, llama_folder
 
 
 def cases():
@@ -61,14 +61,41 @@ def test_the_default_needs_only_the_stream(llama):
     [
         ("torch", "mistral", {"sliding_window": 8}),
         ("torch", "lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("mlx", "lfm2", {"layer_types": ["conv", "full_attention"]}),
-        *((name, "qwen3", {"head_dim": 32}) for name in ("onnxruntime_genai", "torch")),
+        ("mlx", "gemma3_text", {"head_dim": 32, "sliding_window": 8, "sliding_window_pattern": 2}),
+        pytest.param("onnxruntime_genai", "qwen3", {"head_dim": 32}, marks=pytest.mark.thorough),
+        pytest.param("onnxruntime_genai", "gemma2", {"head_dim": 32, "sliding_window": 8}, marks=pytest.mark.thorough),
+        pytest.param("onnxruntime_genai", "qwen2", {}, marks=pytest.mark.thorough),
     ],
 )
 def test_windows_and_recurrent_layers_score_alike(engine, kind, settings, tmp_path):
     folder = llama_folder(tmp_path / kind, kind=kind, **settings)
     with opened(engine, folder) as graph:
         check(graph.score, folder)
+
+
+@pytest.mark.slow
+def test_genai_scores_alike_in_small_trees_and_by_its_own_generator(llama, monkeypatch):
+    monkeypatch.setattr("pipeline.engines.genai.tree.TREE_TOKENS", 6)
+    monkeypatch.setattr("pipeline.engines.genai.tree.PREFILL_TOKENS", 7)
+    with opened("onnxruntime_genai", llama) as graph:
+        assert graph._decoder._tree
+        check(graph.score, llama)
+        check(lambda *given: RewindingDecoder.score(graph._decoder, *given), llama)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["onnxruntime_genai", "ggml"])
+def test_at_int8_a_row_scores_the_same_alone_and_after_others(engine, llama):
+    """Rounding the activations would make much of any difference in the last bits."""
+    random = np.random.default_rng(0)
+    shared = random.integers(3, len(WORDS), 80).tolist()
+    prompts = [[*shared, *random.integers(3, 6, count).tolist()] for count in (0, 0, 1, 2, 3, 9, 9, 20, 40)]
+    for replies in ([[5], [6]], [[5, 9, 9], [6, 7], [3, 3]]):
+        with opened(engine, llama, precision="int8", parity=ANY_QUALITY) as graph:
+            together = graph.score(prompts, [replies] * len(prompts))
+            for prompt, own in zip(prompts, together, strict=True):
+                graph.score([[7]], [replies])
+                assert graph.score([prompt], [replies])[0] == pytest.approx(own, abs=1e-5)
 
 
 def test_a_shared_prefix_is_run_once(llama):

@@ -4,10 +4,10 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime_genai as genai
@@ -15,9 +15,12 @@ import onnxruntime_genai as genai
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Target
 from pipeline.engines.decoder import Request, RewindingDecoder, Steps
-from pipeline.engines.likelihood import Ids, Logits
+from pipeline.engines.likelihood import Candidates, Ids, Likelihoods, Logits
 from pipeline.errors import RunError
 from pipeline.files import read_json
+
+if TYPE_CHECKING:
+    from pipeline.engines.genai.tree import TreeScorer
 
 #: Plain greedy search. The builder copies other values for these from the model's own generation settings.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
@@ -33,15 +36,10 @@ class GenAiDecoder(RewindingDecoder):
     def __init__(self, folder: Path, target: Target) -> None:
         if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
             genai.disable_telemetry_events()
-        config = genai.Config(str(folder))
-        session = {"intra_op_num_threads": target.threads}
-        config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
-        if target.device.type is DeviceType.CUDA:
-            config.set_provider_option("cuda", "use_tf32", "0")
-        self._model = genai.Model(config)
+        self._folder, self._target = folder, target
         if (opened := self._model.device_type).lower() != target.device.type:
             raise RunError(f"onnxruntime_genai opened {opened}, not {target.device}. Use engine=torch.")
-        self._folder, self._facts = folder, read_json(folder / "genai_config.json")["model"]
+        self._facts = read_json(folder / "genai_config.json")["model"]
         self._pad_id = self._facts["pad_token_id"]
         self._scoring: Any = None
         self._room = 0
@@ -54,6 +52,12 @@ class GenAiDecoder(RewindingDecoder):
             batches[len(prompt), row if prompt[-1] == self._pad_id else None].append(row)
         for rows in batches.values():
             yield from self._decode(request, rows)
+
+    def score(self, prompts: Sequence[Ids], replies: Candidates) -> list[list[float]]:
+        if self._tree is None:
+            return super().score(prompts, replies)
+        self._tree.read(table := Likelihoods(prompts, replies))
+        return table.totals()
 
     def rewind(self, length: int, room: int) -> bool:
         if length and room < self._room and self._room <= self._longest_rewound:
@@ -73,17 +77,42 @@ class GenAiDecoder(RewindingDecoder):
             yield self._scoring.get_logits()[0, -1]
 
     def close(self) -> None:
-        del self._scoring, self._model
+        for name in ("_scoring", "_tree", "_model"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _model(self) -> Any:
+        config = genai.Config(str(self._folder))
+        session = {"intra_op_num_threads": self._target.threads}
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
+        if self._target.device.type is DeviceType.CUDA:
+            config.set_provider_option("cuda", "use_tf32", "0")
+        return genai.Model(config)
+
+    @cached_property
+    def _tree(self) -> "TreeScorer | None":
+        from pipeline.engines.genai.tree import TreeScorer, takes_a_tree
+
+        if self._target.device.type is not DeviceType.CPU or self._longest_rewound < self._facts["context_length"]:
+            return None
+        if not takes_a_tree((model := self._read_graph()).graph):
+            return None
+        # The tree's session has its own copy of the weights. This one is opened again if it is needed.
+        vars(self).pop("_model", None)
+        return TreeScorer(model, self._folder, self._facts, self._target)
 
     @cached_property
     def _longest_rewound(self) -> int:
         """The largest cache that can be cut back. A recurrent layer's state cannot."""
-        import onnx
-
-        graph = onnx.load(self._folder / "model.onnx", load_external_data=False).graph
+        graph = self._read_graph().graph
         if not all(PLAIN_INPUT.fullmatch(each.name) for each in graph.input):
             return 0
         return SHORT_ROPE if any(node.op_type == "If" for node in graph.node) else self._facts["context_length"]
+
+    def _read_graph(self) -> Any:
+        import onnx
+
+        return onnx.load(self._folder / "model.onnx", load_external_data=False)
 
     def _decode(self, request: Request, rows: list[int]) -> Iterator[dict[int, int]]:
         prompts = np.array([request.prompts[row] for row in rows], np.int32)

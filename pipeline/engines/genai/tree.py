@@ -43,6 +43,7 @@ class TreeScorer:
         self._session = runtime.InferenceSession(_for_trees(model), options, providers=["CPUExecutionProvider"])
         self._pasts = [each.name for each in model.graph.input if each.name.startswith("past_key_values.")]
         self._outputs = ["logits", *(name.replace("past_key_values", "present") for name in self._pasts)]
+        self._rounds_activations = any(node.op_type == "MatMulNBits" for node in model.graph.node)
         self._context = facts["context_length"]
         # The cache has one hidden place before its tokens: without a past, attention would ignore the positions.
         shape = (1, facts["decoder"]["num_key_value_heads"], 1, facts["decoder"]["head_size"])
@@ -50,11 +51,16 @@ class TreeScorer:
         self._cache = [np.zeros(shape, np.float32)] * len(self._pasts)
 
     def read(self, table: Likelihoods) -> None:
-        for branches in self._trees(table.branches):
-            stem = branches[0].tokens[: min(_shared(branches), *(len(b.tokens) - b.wanted for b in branches))]
+        # A row's place in a tree changes the last bits of its sums, which rounding to int8 makes visible.
+        groups = table.by_row() if self._rounds_activations else [table.branches]
+        for branches in (tree for group in groups for tree in self._trees(group)):
+            paths = [branch.tokens for branch in branches]
+            # A lone token would go through other kernels, with other last bits.
+            unread = min(max(len(branch.tokens) - max(branch.wanted, 2), 0) for branch in branches)
+            stem = paths[0][: min(shared_length(paths[0], paths[-1]), unread)]
             while len(stem) - (kept := shared_length(self._held, stem)) > PREFILL_TOKENS:
                 self._run([stem[: kept + PREFILL_TOKENS]], [1], kept)
-            logits = self._run([b.tokens for b in branches], [b.wanted for b in branches], kept)
+            logits = self._run(paths, [branch.wanted for branch in branches], kept)
             for branch, own in zip(branches, logits, strict=True):
                 table.read(branch, own)
 
@@ -70,7 +76,7 @@ class TreeScorer:
         yield tree
 
     def _run(self, paths: Sequence[Ids], wanted: Sequence[int], kept: int) -> list[NDArray[np.float32]]:
-        """The logits at the `wanted` last positions of each path. They are sorted, and begin with `kept` held tokens."""
+        """The logits at the `wanted` last positions of each sorted path. The cache holds their first `kept` tokens."""
         tokens: list[int] = []
         positions: list[int] = []
         places: list[list[int]] = []
@@ -98,10 +104,6 @@ class TreeScorer:
         # The first path lies straight at the start of the sequence.
         self._held = paths[0]
         return np.split(logits[0], np.cumsum(wanted)[:-1])
-
-
-def _shared(branches: Sequence[Branch]) -> int:
-    return shared_length(branches[0].tokens, branches[-1].tokens)
 
 
 def _for_trees(model: onnx.ModelProto) -> bytes:

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from pipeline.models.model import Model
 # llama.cpp rounds a sequence's cache up to this.
 CACHE_STEP = 256
 PREFILL_BATCH = 512
+#: The CPU's kernels differ with the tokens in a call, and rounding the activations makes that visible in a score.
+SCORING_BLOCK = 16
 
 
 class GgmlDecoder(RewindingDecoder):
@@ -29,6 +32,7 @@ class GgmlDecoder(RewindingDecoder):
         llama = self._llama = library()
         self._target, self._options, self._gpu = target, options, gpu
         self._batch_tokens = options.get("n_batch", PREFILL_BATCH)
+        self.block = 1 if gpu or target.precision == "fp32" else SCORING_BLOCK
         # The context is made again when a request outgrows it, and must be freed before the model.
         owned, self._own_context = ExitStack(), ExitStack()
         self._free = weakref.finalize(self, owned.close)
@@ -81,7 +85,8 @@ class GgmlDecoder(RewindingDecoder):
 
     def extend(self, tokens: Ids, start: int, wanted: int) -> Iterator[Logits]:
         entries = [(0, token, start + offset, offset >= len(tokens) - wanted) for offset, token in enumerate(tokens)]
-        return (logits for _, logits in self._decode(entries))
+        blocks = groupby(entries, lambda entry: self.block > 1 and entry[2] // self.block)
+        return (logits for _, block in blocks for _, logits in self._decode(list(block)))
 
     def close(self) -> None:
         self._free()

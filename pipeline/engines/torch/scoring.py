@@ -4,7 +4,6 @@ import copy
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -50,8 +49,8 @@ class PrefixScorer:
         if len(branches) <= BRANCHES_PER_ROW * len({branch.row for branch in branches}):
             self._read(table, branches, len(stem), cache)
             return
-        for _, group in groupby(branches, lambda branch: branch.prompt):
-            longer = _stem(own := list(group))
+        for own in table.by_row():
+            longer = _stem(own)
             self._read(table, own, len(longer), self._extended(cache, longer[len(stem) :]))
 
     def _read(self, table: Likelihoods, branches: Sequence[Branch], cached: int, cache: Any) -> None:
