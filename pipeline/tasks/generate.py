@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, cast
 
@@ -21,12 +21,11 @@ from pipeline.config.old_names import SHARED_OPTIONS
 from pipeline.config.rules import rule
 from pipeline.config.schema import COUNT_RULE
 from pipeline.data.arrays import text_column
-from pipeline.data.dataset import PROMPT_COLUMNS, TEXT_COLUMNS, Dataset
-from pipeline.data.rows import AS_JSON, Rows
+from pipeline.data.dataset import Dataset
+from pipeline.data.rows import Rows
 from pipeline.devices.device import Device, DeviceType
 from pipeline.errors import RequestError
 from pipeline.files import user_path
-from pipeline.generation.chat import for_template, without_nulls
 from pipeline.generation.choices import Choices, choice_names
 from pipeline.generation.choices_reference import reference_choices
 from pipeline.generation.json_schema import JsonOptions, JsonReplies, read_grammar
@@ -43,6 +42,7 @@ from pipeline.tasks.batches import Batching, Encoded, Positions
 from pipeline.tasks.choosing import choices_workload, chosen, with_choices
 from pipeline.tasks.forward_pass import why_one_forward_pass
 from pipeline.tasks.prompt_template import PromptTemplate
+from pipeline.tasks.prompts import has_altered_messages, prompt_column, read_prompts, texts_in
 from pipeline.tasks.reply_scores import ReplyScorer, require_scorable
 from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.text import TOKENIZER_PARTS
@@ -135,7 +135,7 @@ class Generate(Task):
         if self._template:
             self._template.for_data(data)
         else:
-            _prompt_column(data)
+            prompt_column(data)
 
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
@@ -200,33 +200,18 @@ class Generate(Task):
         if self._template:
             self._template = self._template.for_data(data)
             return
-        self.column = _prompt_column(data)
+        self.column = prompt_column(data)
         if corrected := self._corrected(data):
             self.corrected = corrected
 
     def _corrected(self, data: Dataset) -> list[str]:
         """What applies here that the first release passed over. It is in the identity, so its rows do not resume."""
         flags = ("splits_special_tokens", "tidies_spaces", "control_tokens")
-        found = [
+        return [
             *in_force(self._vocabulary.settings, self._options),
             *(name for name in flags if getattr(self._vocabulary, name)),
+            *["messages"] * has_altered_messages(data, self.column),
         ]
-        column = data.schema.field(self.column)
-        if data.files and (pa.types.is_nested(column.type) or column.metadata == AS_JSON):
-            for rows in data.windows():
-                for stored, prompt in zip(rows.values(self.column), self._prompts(rows), strict=True):
-                    messages = [m for m in prompt if isinstance(m, dict)] if isinstance(prompt, list) else []
-                    if messages and (
-                        list(map(for_template, messages)) != stored or not all("content" in m for m in messages)
-                    ):
-                        return [*found, "messages"]
-        return found
-
-    def _texts(self, rows: Rows) -> Iterator[str]:
-        """What the rows say, with no template around it."""
-        for prompt in self._prompts(rows):
-            messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
-            yield from (str(message.get("content") or "") for message in messages if isinstance(message, dict))
 
     def encode(self, rows: Rows) -> Encoded:
         prompts = np.empty(len(rows), object)
@@ -352,7 +337,7 @@ class Generate(Task):
             return choices_workload(self, request)
         size, data = request.batch_size, request.data
         length, new = self._timed_lengths(request.hints.sequence_length, size)
-        texts = self._texts(next(data.windows())) if data else passages()
+        texts = texts_in(self._prompts(next(data.windows()))) if data else passages()
         prompts = np.array(fixed_prompts(cast(DecoderBuild, build).vocabulary, texts, length, size * TIMED_BATCHES))
         batches = [{"prompts": batch} for batch in np.split(prompts, TIMED_BATCHES)]
         facts = {**({} if data else {"source": "built-in"}), "prompt_tokens": length, "output_tokens": new}
@@ -377,27 +362,10 @@ class Generate(Task):
     def _prompts(self, rows: Rows) -> list[Any]:
         """Each row's prompt: text, a list of messages, or a list of token ids."""
         if self._template and not isinstance(rows, _CheckRows):
-            return [(self.prompt or "") + text for text in self._template.fill(rows, self._max_cell_bytes)]
-        values = rows.values(self.column)
-        cells = Rows(rows.table.select([self.column]))
-        texts = cells.texts(self.column, self._max_cell_bytes)
-        for position, problem in cells.problems.items():
-            if not isinstance(values[position], list):
-                rows.problems.setdefault(position, problem)
-        if pa.types.is_nested(rows.table.field(self.column).type):
-            values = without_nulls(values)
-        pairs = zip(values, texts, strict=True)
-        return [value if isinstance(value, list) else (self.prompt or "") + text for value, text in pairs]
-
-
-def _prompt_column(data: Dataset) -> str:
-    usual = PROMPT_COLUMNS if any(map(data.find_column, PROMPT_COLUMNS)) else TEXT_COLUMNS
-    column, *others = data.chosen_columns or [data.main_column(usual, "prompt")]
-    if others:
-        raise RequestError(
-            'The task generate takes one column. Name just one in data.column, or join them: task.template="{a} {b}".'
-        )
-    return column
+            prompts = self._template.fill(rows, self._max_cell_bytes)
+        else:
+            prompts = read_prompts(rows, self.column, self._max_cell_bytes)
+        return [(self.prompt or "") + prompt if isinstance(prompt, str) else prompt for prompt in prompts]
 
 
 class _TimedGenerate(Generate):
