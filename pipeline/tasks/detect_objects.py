@@ -31,6 +31,8 @@ from pipeline.tasks.workload import TuningHints, Workload, WorkloadRequest
 PIXELS, MASK = "pixel_values", "pixel_mask"
 #: Beside a batch's pixels: each upright image's width and height, then the height and width of its pixels.
 SIZES = ":sizes"
+#: Each image's best candidate, so that the reference check has something to compare where nothing is found.
+BEST = ":best"
 ORIENTATION = 0x0112
 #: Rounding decides the order of scores this close, and which side of the threshold they fall on.
 TIED_WITHIN = 1e-5
@@ -122,10 +124,12 @@ class DetectObjects(ImageTask):
         return answer | {SIZES: feeds[SIZES] if SIZES in feeds else np.ones((len(answer[BOXES]), 4), np.int64)}
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
-        images = []
-        for found, size in zip(self._candidates(answer), answer[SIZES][:, :2].astype(np.float32), strict=True):
-            images.append(found._replace(boxes=found.boxes * np.tile(size, 2)).above(self.threshold))
-        return {"objects": objects_column(images, self._labels)}
+        sized = zip(self._candidates(answer), answer[SIZES][:, :2].astype(np.float32), strict=True)
+        images = [found._replace(boxes=found.boxes * np.tile(size, 2)) for found, size in sized]
+        return {
+            "objects": objects_column([found.above(self.threshold) for found in images], self._labels),
+            BEST: objects_column([Objects(*(part[:1] for part in found)) for found in images], self._labels),
+        }
 
     def compare(self, expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:
         """`agreement` is the share of both sides' objects that the other side has too. With none, the cosine counts."""
@@ -146,16 +150,18 @@ class DetectObjects(ImageTask):
         from pipeline.models.transformers_folder import load_transformers
 
         module: Any = load_transformers(replace(model, part=None)).module
-        column = []
+        columns: dict[str, list[Any]] = {"objects": [], BEST: []}
         for processor, inputs, (width, height) in self._reference_inputs(model, rows):
             with torch.no_grad():
                 outputs = module(**inputs)
-            (found,) = processor.post_process_object_detection(outputs, self.threshold - TIED_WITHIN, [(height, width)])
+            (found,) = processor.post_process_object_detection(outputs, -1, [(height, width)])
             triples = sorted(zip(*(found[key].tolist() for key in ("scores", "labels", "boxes")), strict=True))
-            is_tied = (np.diff([self.threshold, *(score for score, _, _ in triples)]) < TIED_WITHIN).any()
             objects = [{"label": module.config.id2label[n], "score": p, "box": box} for p, n, box in triples[::-1]]
-            column.append(None if is_tied else objects)
-        return {"objects": column}
+            kept = [each for each in objects if each["score"] > self.threshold - TIED_WITHIN]
+            scores = [each["score"] for each in objects]
+            columns["objects"].append(None if _has_tie([*scores[: len(kept)], self.threshold]) else kept)
+            columns[BEST].append(None if _has_tie(scores[:2]) else objects[:1])
+        return columns
 
     def scorer(self, data: Dataset, skip_unknown: bool) -> Scorer:
         return BoxScorer(data, self._labels, skip_unknown)
@@ -177,6 +183,10 @@ class DetectObjects(ImageTask):
                 return image.size, image.format, image.getexif().get(ORIENTATION)
         except RowError:
             return None
+
+
+def _has_tie(falling: Sequence[float]) -> bool:
+    return bool((np.diff(falling) > -TIED_WITHIN).any())
 
 
 def _takes_pixels(model: Model) -> bool:

@@ -5,11 +5,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from pipeline import RequestError
+from pipeline import RequestError, RunError
 from pipeline.data.rows import Rows
 from pipeline.jobs.load.batcher import _joined
-from tests.image_models import DETECTORS, assert_same_objects, opened, photos, post_processed, processor_of, saved
+from pipeline.tasks.boxes import Decoding
+from tests.image_models import (
+    DETECTORS,
+    SIZES,
+    assert_same_objects,
+    opened,
+    photos,
+    post_processed,
+    processor_of,
+    saved,
+)
 from tests.makers import predict
 
 slow, thorough = pytest.mark.slow, pytest.mark.thorough
@@ -52,6 +63,31 @@ def test_one_build_takes_every_size(name, engine):
     assert (record.build.parity.agreement, record.build.parity.agrees_on) == (1, "boxes")
 
 
+@slow
+@thorough
+def test_int8_quantises_the_backbone_and_is_gated_on_boxes():
+    folder, _ = saved(DETR)
+    photos(SIZES * 4)
+    settings = ["engine=onnxruntime", "precision=int8", "task.threshold=0.1"]
+    _, record = predict(folder, "photos", *settings, "parity.min_agreement=0.5")
+    assert (record.build.int8.recipe, record.build.parity.agrees_on) == ("backbone", "boxes")
+    assert record.build.parity.max_error > 1e-4
+
+
+@slow
+def test_an_export_that_takes_a_pixel_mask():
+    files, (folder, model) = photos(), saved(DETR)
+    (folder / "model.safetensors").unlink()
+    threshold, expected, _ = expected_from(folder, model, files)
+    axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}, "pixel_mask": {0: "batch"}}
+    names = {"input_names": list(axes), "output_names": ["logits", "pred_boxes"], "dynamic_axes": axes}
+    example = (torch.rand(2, 3, 64, 96), torch.ones(2, 64, 64, dtype=torch.int64))
+    torch.onnx.export(model, example, folder / "model.onnx", dynamo=False, **names)
+    columns, record = predict(folder, "photos", "engine=onnxruntime", f"task.threshold={threshold}")
+    assert record.task.name == "detect_objects"
+    assert_same_objects(columns["objects"], expected)
+
+
 def test_equal_sizes_share_a_batch_and_padded_requests_get_their_own_answers():
     files, (folder, model) = photos([(60, 40), (40, 60), (60, 40), (60, 40)]), saved(DETR)
     with opened(folder, "task.threshold=0") as predictor:
@@ -62,6 +98,15 @@ def test_equal_sizes_share_a_batch_and_padded_requests_get_their_own_answers():
         answer = predictor.answer({name: _joined([each[name] for each in requests]) for name in requests[0]})
         ours = predictor.task.columns(answer)["objects"].to_pylist()
     assert_same_objects(ours, expected_from(folder, model, files)[2])
+
+
+@slow
+def test_the_reference_check_catches_wrong_boxes_though_nothing_is_found(monkeypatch, empty_cache):
+    right = Decoding.__call__
+    monkeypatch.setattr(Decoding, "__call__", lambda self, logits, boxes: right(self, logits, boxes[:, ::-1]))
+    photos()
+    with pytest.raises(RunError, match="differs from its reference library"):
+        predict(saved(DETR)[0], "photos", "engine=torch", "task.threshold=1")
 
 
 @slow
