@@ -22,16 +22,17 @@ STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 
 
 def without_timm(folder: Path) -> dict[str, Any]:
-    """The arguments of `from_pretrained` that swap the backbone. Empty if it is not timm's, or only timm has it."""
-    if read_json(folder / "config.json").get("model_type") not in DETECTORS:
+    """The arguments of `from_pretrained` that settle the backbone. Empty if it is not timm's."""
+    if (stated := read_json(folder / "config.json")).get("model_type") not in DETECTORS:
         return {}
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    kind: Any = transformers.CONFIG_MAPPING[stated["model_type"]]
+    config = kind.from_dict(kind.get_config_dict(folder)[0] | _older_backbone(stated))
     if (theirs := config.backbone_config).model_type != "timm_backbone":
         return {}
     is_dilated = getattr(theirs, "output_stride", None) not in (None, 32)
     if theirs.backbone not in RESNETS or is_dilated:
         import_timm(f"The {'dilated ' * is_dilated}backbone {theirs.backbone}")
-        return {}
+        return {"config": config}
     block, depths = RESNETS[theirs.backbone]
     settings: dict[str, Any] = {
         "num_channels": theirs.num_channels,
@@ -42,6 +43,18 @@ def without_timm(folder: Path) -> dict[str, Any]:
     }
     config.backbone_config = transformers.ResNetConfig(**settings)
     return {"config": config, "key_mapping": _weight_names()}
+
+
+def _older_backbone(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4's `backbone_kwargs` as a `backbone_config`. Without one, the hub is asked about timm's name."""
+    given = dict(config.get("backbone_kwargs") or {})
+    is_timm = config.get("use_timm_backbone") and config.get("backbone") and not config.get("backbone_config")
+    if not (is_timm and given.keys() - {"in_chans", "output_stride"} == {"out_indices"}):
+        return {}
+    given["num_channels"] = given.pop("in_chans", config.get("num_channels", 3))
+    if config.get("dilation"):
+        given.setdefault("output_stride", 16)
+    return {"backbone_config": {"model_type": "timm_backbone", "backbone": config["backbone"], **given}}
 
 
 def _weight_names() -> dict[str, str]:

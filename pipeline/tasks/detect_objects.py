@@ -13,13 +13,14 @@ from pipeline.build.queries import BOXES, LOGITS, in_same_order
 from pipeline.config.rules import rule
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
+from pipeline.devices.device import Device
 from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import processor_settings
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part
 from pipeline.tasks.base import RowError, RunFacts, Task
-from pipeline.tasks.batches import Encoded, Positions
+from pipeline.tasks.batches import Batching, Encoded, Positions
 from pipeline.tasks.box_scores import BoxScorer
 from pipeline.tasks.boxes import DECODINGS, Decoding, Objects, found_in, objects_column
 from pipeline.tasks.image_requests import architecture_of, bare_graph_warning, config_of, why_bare_graph
@@ -93,7 +94,7 @@ class DetectObjects(ImageTask):
 
         def feeds(positions: Positions) -> Arrays:
             images = (load_image(sources[at], encoder.max_pixels, uris[at]) for at in positions)
-            sizes, each = zip(*((image.size, encoder.preprocess(image)) for image in images), strict=True)
+            sizes, each = zip(*((image.size, encoder.pixels(image)) for image in images), strict=True)
             pixels = np.stack(each).astype(encoder.input.dtype or "float32", copy=False)
             made = {PIXELS: pixels, SIZES: np.array([(*size, *pixels.shape[2:]) for size in sizes])}
             if self._mask:
@@ -105,6 +106,10 @@ class DetectObjects(ImageTask):
         # Padding would change a convolution's answers at the edge, mask or not, so only equal sizes share a batch.
         groups = None if encoder.preprocess.is_uniform else [self._size_key(source) for source in sources]
         return Encoded(np.full(len(rows), 4 * IMAGE_COST), feeds, groups)
+
+    def batching(self, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> Batching:
+        # Each image is so much work that a few keep a stream busy.
+        return replace(super().batching(weights, device, max_rows, fixed_rows), rows_per_stream=4)
 
     def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
         if SIZES in feeds and (feeds[SIZES][:, 2:] != feeds[PIXELS].shape[2:]).any():

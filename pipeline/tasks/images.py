@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.data.dataset import IMAGE_COLUMNS, Dataset
@@ -86,11 +87,20 @@ class ImageEncoder:
             with opened_image(source, self.max_pixels) as image:
                 yield their_image(image) if is_plain(image) else to_rgb(image)
 
+    def pixels(self, image: "Image") -> NDArray[Any]:
+        try:
+            return self.preprocess(image)
+        except ValueError as error:
+            # A limit on the longer side can leave nothing of the shorter.
+            raise RowError(
+                f"the image processor fails on {image.width}x{image.height} pixels: {brief(error)}"
+            ) from error
+
     def encode(self, rows: Rows) -> Encoded:
         uris, sources = self.files.uris(rows), self.files.contents(rows)
 
         def feeds(positions: Positions) -> Arrays:
-            pixels = [self.preprocess(load_image(sources[at], self.max_pixels, uris[at])) for at in positions]
+            pixels = [self.pixels(load_image(sources[at], self.max_pixels, uris[at])) for at in positions]
             return {self.input.name: np.stack(pixels).astype(self.input.dtype or "float32", copy=False)}
 
         # Images of a size that varies cannot be stacked.

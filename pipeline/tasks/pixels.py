@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -134,12 +135,19 @@ def _study(theirs: ByTransformers) -> dict[str, Any]:
     from PIL import Image
 
     generator = np.random.default_rng(0)
-    images = [Image.fromarray(generator.integers(0, 256, (h, w, 3), dtype=np.uint8)) for w, h in PROBE_SIZES]
-    expected = list(map(theirs, images))
+    images, expected = [], []
+    for width, height in PROBE_SIZES:
+        image = Image.fromarray(generator.integers(0, 256, (height, width, 3), dtype=np.uint8))
+        # A probe may be too thin for a small model.
+        with suppress(ValueError):
+            expected.append(theirs(image))
+            images.append(image)
     try:
         recipe = _guess(_processor(theirs.folder, theirs.channels, theirs.key), theirs.channels)
         pairs = zip(map(recipe, images), expected, strict=True)
-        matches = all(ours.shape == real.shape and np.allclose(ours, real, atol=1e-5) for ours, real in pairs)
+        matches = len(images) == len(PROBE_SIZES) and all(
+            ours.shape == real.shape and np.allclose(ours, real, atol=1e-5) for ours, real in pairs
+        )
     except (AttributeError, KeyError, TypeError, ValueError):
         matches = False
     found = {"recipe": asdict(recipe), "kind": type(recipe).__name__} if matches else {"recipe": None}

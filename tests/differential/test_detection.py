@@ -88,6 +88,14 @@ def test_an_export_that_takes_a_pixel_mask():
     assert_same_objects(columns["objects"], expected)
 
 
+@slow
+def test_an_image_too_thin_for_the_processor_is_a_bad_row():
+    photos([(60, 40), (900, 10)])
+    columns, _ = predict(saved("YolosForObjectDetection")[0], "photos", "engine=torch", "job.on_error=skip")
+    assert columns["error"][0] is None
+    assert "fails on 900x10 pixels" in columns["error"][1]
+
+
 def test_equal_sizes_share_a_batch_and_padded_requests_get_their_own_answers():
     files, (folder, model) = photos([(60, 40), (40, 60), (60, 40), (60, 40)]), saved(DETR)
     with opened(folder, "task.threshold=0") as predictor:

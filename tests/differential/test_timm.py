@@ -114,6 +114,17 @@ def test_a_detectors_timm_backbone_gives_timms_answers(name, changes):
     assert_same_objects(columns["objects"], [post_processed(model, processor_of(folder), file, 0) for file in files])
 
 
+@needs_timm
+def test_a_backbone_as_transformers_4_saved_it():
+    files, (folder, model) = photos()[:3], saved("DetrForObjectDetection", backbone_config=None, backbone="resnet18")
+    older = {"backbone_config": None, "backbone": "resnet18", "use_timm_backbone": True}
+    older["backbone_kwargs"] = {"in_chans": 3, "out_indices": [1, 2, 3, 4]}
+    expected = [post_processed(model, processor_of(folder), file, 0) for file in files]
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | older))
+    columns, _ = predict(folder, "photos", "engine=torch", "task.threshold=0", "data.limit=3")
+    assert_same_objects(columns["objects"], expected)
+
+
 @pytest.mark.skipif(HAS_TIMM, reason="timm is installed")
 def test_without_timm_the_message_says_what_to_install():
     from safetensors.torch import save_file
