@@ -9,14 +9,13 @@ from pipeline.config.schema import DataConfig
 from pipeline.data.dataset import as_names
 from pipeline.data.memory import TableDataset, to_table
 from pipeline.models.model import Model
-from pipeline.tasks.base import Task, check_group
+from pipeline.tasks.base import Task
 
 KEPT_SCHEMAS = 16
 
 
 class TableReader:
     def __init__(self, task: Task, model: Model, config: DataConfig) -> None:
-        check_group(task, config.group)
         self._task, self._model, self._config = task, model, config
         mapped = [name for given in config.inputs.values() for name in as_names(given)]
         self._list_columns = as_names(config.column) or list(dict.fromkeys(mapped)) or task.list_columns(model)

@@ -23,7 +23,7 @@ from pipeline.predictor.context import RunContext
 from pipeline.process.parent import FreshCall
 from pipeline.records.answers import keep_answers
 from pipeline.records.run import PREDICTIONS_NAME, sections
-from pipeline.tasks.base import Task, check_group
+from pipeline.tasks.base import Task
 from pipeline.tasks.released import released_identity
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,6 @@ class Predict(PredictConfig, Job):
 
     def check_task(self, context: RunContext) -> None:
         check_profile(context, self.profile)
-        check_group(context.task, context.config.data.group)
         if is_subtitles(self.output) and not context.task.gives_segments:
             raise RequestError(
                 f"Subtitles come from the task transcribe, and this is {context.task.name}. "
