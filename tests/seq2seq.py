@@ -2,12 +2,14 @@
 
 import json
 import string
+from collections import Counter
 
+import numpy as np
 import torch
 import transformers
-from tokenizers.pre_tokenizers import ByteLevel
 
 POSITIONS = 48
+CHARACTERS = string.ascii_letters + '.?{}[]":,'
 #: Of unequal lengths, with two of one length, and one with no text.
 SOURCES = ["Hi", "the cat sat", "the dog ran", "", "Où est la gare?", "What is the capital over there?", "x y", "No."]
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 3}
@@ -21,16 +23,21 @@ SUMMARISER = {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0, "no
 SUMMARISER |= {"min_length": 5, "max_length": 14, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
 
 
-def seq2seq_folder(folder, kind, **settings):
-    """Its replies depend on the source, and end at different lengths."""
+def unigrams():
+    letters = [(letter, -3.0) for letter in f"▁{CHARACTERS}"]
+    vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁the", -1.0), *letters]
+    return transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0)
+
+
+def byte_pairs():
+    words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", *CHARACTERS, "th"]
+    return transformers.RobertaTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[("t", "h")])
+
+
+def seq2seq_folder(folder, kind, tokenizer=None, **settings):
+    """Its replies depend on the source."""
     is_t5 = "t5" in kind or kind == "switch_transformers"
-    if is_t5:
-        letters = [(letter, -3.0) for letter in f'▁{string.ascii_letters}.?{{}}[]":,']
-        vocabulary = [("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁the", -1.0), *letters]
-        tokenizer = transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0)
-    else:
-        words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet()), "th"]
-        tokenizer = transformers.RobertaTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[("t", "h")])
+    tokenizer = tokenizer or (unigrams() if is_t5 else byte_pairs())
     sizes = (T5 if is_t5 else BART) | settings
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **sizes)
@@ -55,8 +62,19 @@ def with_settings(folder, **settings):
     return folder
 
 
+def common_tokens(folder, count):
+    """Those that the most greedy replies hold after their start. As end tokens, they end rows at different steps."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    made = model.generate(**tokenizer(SOURCES, padding=True, return_tensors="pt"), num_beams=1, max_length=12).tolist()
+    later = Counter(token for row in made for token in set(row[3:]) - set(row[:3]))
+    return [token for token, _ in later.most_common(count)]
+
+
 def from_transformers(folder, sources, cut_to=None, **settings):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     given = (tokenizer(each, return_tensors="pt", truncation=bool(cut_to), max_length=cut_to) for each in sources)
-    return [tokenizer.decode(model.generate(**each, **settings)[0], skip_special_tokens=True) for each in given]
+    made = (model.generate(**each, **settings)[0, 1:].tolist() for each in given)
+    ends = np.ravel(model.generation_config.eos_token_id)
+    return [tokenizer.decode(ids[: len(ids) - (ids[-1] in ends)], skip_special_tokens=True) for ids in made]

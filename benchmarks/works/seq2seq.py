@@ -8,7 +8,7 @@ from typing import Any
 
 from works import Answering, Work
 
-ROWS, MOST_TOKENS = 256, 64
+ROWS, MOST_TOKENS = 96, 64
 
 
 def works(data: Path, scratch: Path) -> list[Work]:

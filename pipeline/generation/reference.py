@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.generation.options import Options, as_tuple
-from pipeline.models.language import auto_tokenizer
+from pipeline.models.language import any_tokenizer
 from pipeline.models.model import Model
 from pipeline.models.seq2seq import positions_of
 
@@ -22,7 +22,7 @@ def reference_replies(
     from pipeline.models.transformers_folder import load_transformers
 
     module: Any = load_transformers(model).module
-    tokenizer, settings = auto_tokenizer(model), module.generation_config
+    tokenizer, settings = any_tokenizer(model), module.generation_config
     # With no end token of its own, `generate` would write on past the tokenizer's.
     ends = as_tuple(settings.eos_token_id) or end_ids
     changes = dict.fromkeys([*options.ignore_settings, "max_length", "max_time", "num_return_sequences"])

@@ -2,10 +2,11 @@
 
 import functools
 import numbers
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
@@ -18,7 +19,7 @@ from pipeline.generation.chat import Messages, render
 from pipeline.generation.model_settings import read_settings, switched_on
 from pipeline.generation.options import as_tuple
 from pipeline.generation.seq2seq import Seq2SeqSettings
-from pipeline.models.language import auto_tokenizer, end_ids
+from pipeline.models.language import any_tokenizer, auto_tokenizer, end_ids
 from pipeline.models.model import Format, Model
 from pipeline.models.seq2seq import is_seq2seq
 
@@ -29,6 +30,8 @@ VOCABULARY_VERSION = 2
 TIDIED = {text: text.strip() for text in (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")}
 #: With trust, transformers runs this in place of its own `generate`.
 CUSTOM_GENERATE = "custom_generate/generate.py"
+# Such a tokenizer switches itself between the source's table and the reply's.
+_ONE_PYTHON_TOKENIZER = threading.Lock()
 NO_DEFAULT_TEMPLATE = "{{ raise_exception('the model has several chat templates, and none is named default') }}"
 
 
@@ -134,6 +137,23 @@ class TransformersVocabulary(Vocabulary):
         return _tokenizer(self.file, self.splits_special_tokens)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PythonVocabulary(Vocabulary):
+    """An encoder-decoder model's tokenizer that has no `tokenizers` form, as Marian's and ByT5's."""
+
+    model: Model
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        # Only the parts of a reply go without special tokens, and Marian splits those by another table.
+        given = {"text": text} if add_special else {"text_target": text, "add_special_tokens": False}
+        with _ONE_PYTHON_TOKENIZER:
+            return list(_python_tokenizer(self.model)(**given, verbose=False)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        with _ONE_PYTHON_TOKENIZER:
+            return str(_python_tokenizer(self.model).decode(list(ids), skip_special_tokens=True))
+
+
 def vocabulary_of(model: Model) -> Vocabulary:
     if model.format is Format.GGUF:
         from pipeline.generation.gguf_vocabulary import read_vocabulary
@@ -141,11 +161,12 @@ def vocabulary_of(model: Model) -> Vocabulary:
         return read_vocabulary(model.path)
 
     def fill(folder: Path) -> None:
-        tokenizer = auto_tokenizer(model)
-        # The file's own padding and truncation are leftovers from whoever saved it last.
-        tokenizer.backend_tokenizer.no_padding()
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        tokenizer = (any_tokenizer if is_seq2seq(model) else auto_tokenizer)(model)
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # The file's own padding and truncation are leftovers from whoever saved it last.
+            backend.no_padding()
+            backend.no_truncation()
+            backend.save(str(folder / "tokenizer.json"))
         write_json(folder / "facts.json", _facts(model, tokenizer))
 
     key = key_of("vocabulary", VOCABULARY_VERSION, model.sha256, version("transformers"))
@@ -157,14 +178,19 @@ def vocabulary_of(model: Model) -> Vocabulary:
         stated = cached_fact(key_of("generation settings", key), lambda: read_settings(model.path))
         facts["seq2seq"] = Seq2SeqSettings.of(stated, model.name)
         facts["settings"].pop("num_beams", None)
-    return TransformersVocabulary(folder / "tokenizer.json", model.inputs[0].value_limit or 0, **facts)
+    size = model.inputs[0].value_limit or 0
+    if not (folder / "tokenizer.json").is_file():
+        # Without its weights, which a cluster's workers may not need.
+        return PythonVocabulary(folder / "facts.json", size, **facts, model=replace(model, files=()))
+    return TransformersVocabulary(folder / "tokenizer.json", size, **facts)
 
 
 def _facts(model: Model, tokenizer: Any) -> dict[str, Any]:
     stated, template = read_settings(model.path), tokenizer.chat_template
     added = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.content.isspace()]
     # transformers leaves a BPE tokenizer's spaces alone, unless it is told twice.
-    may_tidy = type(tokenizer.backend_tokenizer.model).__name__ != "BPE" or getattr(
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    may_tidy = type(backend and backend.model).__name__ != "BPE" or getattr(
         tokenizer, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", True
     )
     return {
@@ -188,6 +214,11 @@ def _tokenizer(file: Path, splits_special_tokens: bool) -> Any:
     # The file does not hold this.
     tokenizer.encode_special_tokens = splits_special_tokens
     return tokenizer
+
+
+@functools.cache
+def _python_tokenizer(model: Model) -> Any:
+    return any_tokenizer(model)
 
 
 def passages() -> list[str]:

@@ -64,15 +64,20 @@ def runs_own_code(folder: Path) -> bool:
 
 def auto_tokenizer(model: Model, **settings: Any) -> Any:
     """The tokenizer as transformers builds it. Callers cache what they need of it, since the import is slow."""
+    tokenizer = any_tokenizer(model, **settings)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UnsupportedError(f"{type(tokenizer).__name__} has no `tokenizers` form. Use task=tensors.")
+    return tokenizer
+
+
+def any_tokenizer(model: Model, **settings: Any) -> Any:
+    """The same, or one that is written in Python."""
     import transformers
 
     assert model.assets is not None
     has_code = "auto_map" in read_json_if_present(model.assets / "tokenizer_config.json")
     trust = model.trust and (has_code or runs_own_code(model.assets))
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.assets, trust_remote_code=trust, **settings)
+        return transformers.AutoTokenizer.from_pretrained(model.assets, trust_remote_code=trust, **settings)
     except Exception as error:
         raise RequestError(f"Cannot load the tokenizer in {model.assets}: {brief(error)}. Restore it.") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UnsupportedError(f"{type(tokenizer).__name__} has no `tokenizers` form. Use task=tensors.")
-    return tokenizer

@@ -21,7 +21,7 @@ def why_one_forward_pass(run: RunFacts, model: Model) -> str | None:
     if not run.job_takes_any_graph or config.job.get("profile"):
         return "this job is for tensors"
     kind = DECODER.for_model(model)
-    if kind is SEQ2SEQ and not (data or getattr(run, "rows_come_later", False)):
+    if kind is SEQ2SEQ and not (data or run.rows_come_later):
         return "an encoder-decoder model generates only from data, or with task=generate"
     able = [engine for engine in engines if (engine.formats or kind.formats(engine)) and _fits(engine, config)]
     if any(map(kind.formats, able)):

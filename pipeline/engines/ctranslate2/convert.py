@@ -10,7 +10,7 @@ from pipeline.engines.converters import converted, finite_module, require_settin
 from pipeline.engines.ctranslate2.runtime import compute_types
 from pipeline.errors import ConversionError, brief
 from pipeline.files import read_json, write_json
-from pipeline.models.language import auto_tokenizer
+from pipeline.models.language import any_tokenizer
 from pipeline.models.model import Format, Model
 from pipeline.models.seq2seq import require_family
 from pipeline.speech.whisper import Whisper
@@ -38,7 +38,7 @@ def to_ctranslate2(
         from ctranslate2.converters import TransformersConverter
 
         converter = TransformersConverter(str(model.path))
-        module, tokenizer = finite_module(model), auto_tokenizer(model)
+        module, tokenizer = finite_module(model), any_tokenizer(model)
         if prepare:
             prepare(module)
         # Our loaders obey model.trust, and read the weights at fp32 whatever the config says.
