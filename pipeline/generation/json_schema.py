@@ -157,7 +157,12 @@ def _tokenizer(file: Path, is_gguf: bool, end_ids: tuple[int, ...]) -> tuple[Any
 
             header = GgufHeader(file)
             return lltokenizer_from_vocab(header.vocabulary, eos_token=list(end_ids)), header
-        return LLTokenizer(file.read_text(encoding="utf-8"), eos_token=list(end_ids)), None
+        described = json.loads(file.read_bytes())
+        if (decoder := described["decoder"] or {}).get("type") == "Metaspace":
+            # llguidance knows SentencePiece's mark for a space only in Llama's spelling.
+            space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+            described["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+        return LLTokenizer(json.dumps(described), eos_token=list(end_ids)), None
     except ValueError as error:
         raise UnsupportedError(
             f"llguidance cannot read this model's tokenizer: {brief(error)}. Remove task.json_schema."
