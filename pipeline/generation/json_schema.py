@@ -159,14 +159,22 @@ def _tokenizer(file: Path, is_gguf: bool, end_ids: tuple[int, ...]) -> tuple[Any
             return lltokenizer_from_vocab(header.vocabulary, eos_token=list(end_ids)), header
         described = json.loads(file.read_bytes())
         if (decoder := described["decoder"] or {}).get("type") == "Metaspace":
-            # llguidance knows SentencePiece's mark for a space only in Llama's spelling.
-            space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
-            described["decoder"] = {"type": "Sequence", "decoders": [space, {"type": "ByteFallback"}]}
+            described |= _as_in_llama(decoder["replacement"])
         return LLTokenizer(json.dumps(described), eos_token=list(end_ids)), None
     except ValueError as error:
         raise UnsupportedError(
             f"llguidance cannot read this model's tokenizer: {brief(error)}. Remove task.json_schema."
         ) from error
+
+
+def _as_in_llama(mark: str) -> dict[str, Any]:
+    """SentencePiece's mark for a space, in the one form that llguidance reads, where no space is added or dropped."""
+
+    def replacing(old: str, new: str) -> dict[str, Any]:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    decoder = {"type": "Sequence", "decoders": [replacing(mark, " "), {"type": "ByteFallback"}]}
+    return {"normalizer": replacing(" ", mark), "pre_tokenizer": None, "decoder": decoder}
 
 
 def _why(matcher: Any) -> str:

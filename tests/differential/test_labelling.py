@@ -66,8 +66,8 @@ def test_an_encoder_decoder_chooses_its_likeliest_whole_reply(kind, engine):
 
 
 def test_an_encoder_decoder_is_held_to_a_schema():
-    schema = {"type": "array", "items": {"enum": ["a", "b the c"]}, "minItems": 2, "maxItems": 3}
-    schema = {"type": "object", "properties": {"my key": schema}, "required": ["my key"], "additionalProperties": False}
+    words = {"type": "array", "items": {"enum": ["a", "b the c"]}, "minItems": 2, "maxItems": 3}
+    schema = {"type": "object", "properties": {"my key": words}, "required": ["my key"], "additionalProperties": False}
     Path("schema.json").write_text(json.dumps(schema))
     data = rows_file([{"text": source} for source in SOURCES])
     columns, _ = predict(seq2seq_folder(Path("made"), "t5"), data, "engine=torch", "task.json_schema=schema.json")
