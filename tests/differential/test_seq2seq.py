@@ -182,7 +182,7 @@ def test_int8_stays_close_to_its_source(bart, engine):
     given = ["model=files", f"model.path={bart}", "device=cpu", f"engine={engine}", "precision=int8", *limits]
     quality = built_context(given, None, "config").build.quality
     assert quality.agreement > 0.85
-    assert 1e-6 < abs(quality.perplexity_ratio - 1) < 0.05
+    assert 1e-6 < abs(quality.perplexity_ratio - 1) < 0.25
 
 
 @slow

@@ -80,7 +80,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(bart, settings, overrides, nam
 
 
 def test_auto_generates_from_text_and_keeps_one_forward_pass_otherwise(bart):
-    tensors = write("ids.jsonl", json.dumps({"input_ids": [0, 5, 2], "decoder_input_ids": [2]}))
+    tensors = write("ids.jsonl", json.dumps({"input_ids": [0, 2], "attention_mask": [1, 1], "decoder_input_ids": [2]}))
     assert task_of(bart, f"data.path={texts('Hi')}") == task_of(bart, "task.max_new_tokens=4") == "generate"
     assert task_of(bart) == task_of(bart, f"data.path={tensors}") == "tensors"
 
