@@ -9,7 +9,7 @@ import pytest
 import pipeline
 from pipeline import Device, GraphBuilder, RequestError, RunContext, RunRecord, read_model
 from pipeline.analysis.comparison import match_cases
-from pipeline.build.decoder.gate import _cases
+from pipeline.build.decoder.gate import continuations
 from pipeline.build.kinds import DECODER
 from pipeline.config.check import checked
 from pipeline.config.settings import settings_of
@@ -98,7 +98,7 @@ def test_perplexity_is_transformers_own(llama):
 
     build = GraphBuilder("torch").for_generation().use_cpu().with_config({"threads": 1}).build(read_model(llama))
     model, losses = transformers.AutoModelForCausalLM.from_pretrained(llama), []
-    for prompt, truth in zip(*_cases(build), strict=True):
+    for prompt, truth in zip(*continuations(build), strict=True):
         losses.append(
             model(torch.tensor([prompt + truth]), labels=torch.tensor([[-100] * len(prompt) + truth])).loss.item()
         )

@@ -12,14 +12,11 @@ from pipeline.engines.decoder import Decoder, Request, Steps
 from pipeline.engines.likelihood import Candidates, Ids, Likelihoods
 from pipeline.engines.torch.arrays import HALF_TYPES
 from pipeline.engines.torch.device import held_bytes, release_memory, set_tf32
-from pipeline.engines.torch.scoring import PrefixScorer
+from pipeline.engines.torch.scoring import CACHE_NAMES as CACHE_NAMES, PrefixScorer
 from pipeline.errors import RunError
 from pipeline.generation.options import NOT_FINITE
 from pipeline.models.model import Model
 from pipeline.models.transformers_folder import load_transformers
-
-#: What models and releases of transformers call the key-value cache.
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class TorchDecoder(Decoder):

@@ -12,8 +12,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from pipeline.engines.likelihood import Branch, Likelihoods
 from pipeline.generation.prefix import shared_length
 
-#: The most branches in a call, each with its own copy of the cache, and the most positions that give logits.
-MOST_BRANCHES, MOST_LOGITS = 32, 256
+#: What models and releases of transformers call the key-value cache.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+#: The most branches in a call. Each has its own copy of the cache, and on a CPU more of them only cost time.
+CPU_BRANCHES, ACCELERATOR_BRANCHES = 8, 32
+#: The most positions in a call that give logits.
+MOST_LOGITS = 256
 #: With more branches than this to a row, the row's own prompt is worth a call.
 BRANCHES_PER_ROW = 1.5
 
@@ -23,7 +27,9 @@ class PrefixScorer:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._prunes = "logits_to_keep" in inspect.signature(module.forward).parameters
+        accepted = inspect.signature(module.forward).parameters
+        self._prunes = "logits_to_keep" in accepted
+        self._cache_name = next((name for name in CACHE_NAMES if name in accepted), CACHE_NAMES[0])
         rope = getattr(module.config, "rope_parameters", None) or {}
         #: Past this, LongRoPE turns all positions otherwise, so a prefix's keys depend on what follows it.
         self.most_tokens = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
@@ -34,7 +40,7 @@ class PrefixScorer:
     @torch.inference_mode()
     def suits(self) -> bool:
         """Whether a cache of keys and values is all the model's state."""
-        cache = self._forward([[0]], None, 1).get("past_key_values")
+        cache = self._extended(None, [0])
         plain = (DynamicLayer, DynamicSlidingWindowLayer)
         return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
 
@@ -54,7 +60,8 @@ class PrefixScorer:
             self._read(table, own, len(longer), self._extended(cache, longer[len(stem) :]))
 
     def _read(self, table: Likelihoods, branches: Sequence[Branch], cached: int, cache: Any) -> None:
-        for batch in _batches(branches):
+        most = CPU_BRANCHES if self._module.device.type == "cpu" else ACCELERATOR_BRANCHES
+        for batch in _batches(branches, most):
             width, span = len(batch[0].tokens), _span(batch)
             if (own := copy.deepcopy(cache)) is not None:
                 own.batch_repeat_interleave(len(batch))
@@ -65,13 +72,16 @@ class PrefixScorer:
                 table.read(branch, row[end - branch.wanted : end].float().cpu().numpy())
 
     def _extended(self, cache: Any, tokens: Sequence[int]) -> Any:
-        return self._forward([tokens], copy.deepcopy(cache), 1).past_key_values if tokens else cache
+        if not tokens:
+            return cache
+        result = self._forward([tokens], copy.deepcopy(cache), 1)
+        return next((value for name, value in result.items() if name in CACHE_NAMES), None)
 
     def _forward(self, ids: Sequence[Sequence[int]], cache: Any, logits: int) -> Any:
         given = torch.tensor(ids, device=self._module.device)
         mask = given.new_ones(len(ids), given.shape[1] + (0 if cache is None else cache.get_seq_length()))
         optional = {"logits_to_keep": logits} if self._prunes else {}
-        past = {} if cache is None else {"past_key_values": cache}
+        past = {} if cache is None else {self._cache_name: cache}
         return self._module(given, attention_mask=mask, use_cache=True, return_dict=True, **past, **optional)
 
 
@@ -85,10 +95,10 @@ def _span(batch: Sequence[Branch]) -> int:
     return len(batch[0].tokens) - min(len(branch.tokens) - branch.wanted for branch in batch)
 
 
-def _batches(branches: Sequence[Branch]) -> Iterator[list[Branch]]:
+def _batches(branches: Sequence[Branch], most: int) -> Iterator[list[Branch]]:
     batch: list[Branch] = []
     for branch in sorted(branches, key=lambda branch: -len(branch.tokens)):
-        if batch and (len(batch) == MOST_BRANCHES or _span([*batch, branch]) * (len(batch) + 1) > MOST_LOGITS):
+        if batch and (len(batch) == most or _span([*batch, branch]) * (len(batch) + 1) > MOST_LOGITS):
             yield batch
             batch = []
         batch.append(branch)
