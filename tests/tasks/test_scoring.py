@@ -24,7 +24,7 @@ def parquet(names, ids, **columns):
 
 def accuracy(given, own, ids, predicted):
     data = Dataset(DataConfig(path=parquet(given, ids), label="label"))
-    scorer = ClassScorer(SimpleNamespace(class_names=lambda: own), data, skip_unknown=False)
+    scorer = ClassScorer(SimpleNamespace(classes_have_ids=True, class_names=lambda: own), data, skip_unknown=False)
     scorer.add(ids, pa.table({CLASS: predicted}))
     return scorer.metrics()["accuracy"]
 
