@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -58,7 +58,7 @@ class SpanTask(Task):
     heads: ClassVar[tuple[str, ...]]
     #: How many windows of a long row the gate runs.
     checked_windows: ClassVar[int]
-    _batch_size: int | None = field(default=None, init=False, repr=False)
+    _batch_size = cast(int | None, None)
 
     max_length: int | None = field(default=None, metadata=COUNT_RULE)
     overlap: int | None = field(default=None, metadata=rule(least=0, whole=True))

@@ -14,7 +14,7 @@ from tests.span_models import TAGS
 
 slow = pytest.mark.slow
 KINDS = ("bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "albert", "modernbert", "convbert", "fnet")
-QUICK = ("bert", "roberta")
+QUICK = ("roberta",)
 TEXTS = ["a cat sat", "Bo, of the Hague", "  led by the\tspaces ", "x 🙂 Zoë, Köln", "漢字 [SEP] it's\nhere", "É", ""]
 LONG = " ".join(f"the w{n} Zoë🙂" if n % 5 == 0 else f"n{n}," for n in range(40))
 PAIRS = [("who?", "a cat sat"), ("is it?", "  Zoë 🙂 of  Köln "), ("a", LONG), ("the end", LONG[40:]), ("b", "x")]
@@ -105,7 +105,7 @@ def test_no_answer():
 
 
 @slow
-@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino", pytest.param("xla", marks=pytest.mark.thorough)])
 def test_on_other_engines(engine):
     assert_tags_as_transformers(tagger("bert"), f"engine={engine}")
     assert_answers_as_transformers(saved("distilbert", "ForQuestionAnswering", folder="other"), f"engine={engine}")

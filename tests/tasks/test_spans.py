@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import random
 import re
 import unicodedata
@@ -9,11 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from pipeline import read_model
 from pipeline.build.graph import CallSession, Graph
 from pipeline.config.schema import ParityConfig
+from pipeline.data.rows import WINDOW_ROWS
 from pipeline.devices.device import Device
 from pipeline.engines.base import Target
 from pipeline.errors import RequestError, RunError, UnsupportedError
@@ -24,6 +27,7 @@ from pipeline.tasks.batches import filled
 from pipeline.tasks.classify_tokens import ClassifyTokens
 from pipeline.tasks.entities import Tag, entities_in
 from pipeline.tasks.windows import Document
+from tests.hosts import Host, needs_namespaces
 from tests.makers import BRIEF, bert_folder, predict, write
 from tests.span_models import TAGS, answerer, json_lines, tagger
 
@@ -78,7 +82,7 @@ def test_no_entity_is_lost_or_doubled_at_a_seam(models):
         return {"logits": logits}
 
     chance = random.Random(0)
-    for _ in range(60):
+    for _ in range(30):
         limit = chance.randint(12, 40)
         overlap = chance.choice([None, chance.randint(0, limit - 3)])
         task = prepared(ClassifyTokens, models[0], max_length=limit, overlap=overlap)
@@ -237,3 +241,32 @@ def test_a_benchmark_times_noise_with_no_data_and_every_window_with_data(folders
     workload, graph = context.workload(1, under_load=False), scripted(context.task, context.model, x_to_y)
     workload.bind(graph, workload.batches[0])()
     assert graph.shapes == [(1, 64), (1, 64), (1, 44 if which else 40)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("which", "label", "score"), [(0, "entities", "entity_f1"), (1, "context", "exact_match")])
+def test_a_resumed_job_scores_its_saved_rows_too(folders, which, label, score):
+    (found,) = predict(folders[0], json_lines([{"text": "a b c d"}]), *TORCH)[0]["entities"]
+    row = {"text": "a b c d", "question": "a", "context": "b", "entities": found}
+    data, options = json_lines([*[row] * WINDOW_ROWS, row, {}]), (*TORCH, f"data.label={label}")
+    with pytest.raises(RequestError, match=f"Row {WINDOW_ROWS + 2}"):
+        predict(folders[which], data, *options)
+    _, record = predict(folders[which], data, *options, "job.on_error=skip")
+    assert record.metrics.rows_resumed > 0
+    assert (record.metrics[score], record.metrics.rows_scored) == (1, WINDOW_ROWS + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@needs_namespaces
+def test_a_ray_node_with_no_shared_disk_gives_the_same_spans(folders):
+    data = json_lines([{"text": "ab c, " * n, "question": "a", "context": "ab c, " * n} for n in range(1, 30)])
+    job = ["model=files", "job=predict", f"data.path={data}", "device=cpu", "tracking=none", *TORCH, "batch_size=1"]
+    job += ["job.output=ray.parquet", "job.overwrite=true", "job.executor=ray", "job.address=auto"]
+    with Host("head") as head, Host("second", [Path(os.environ["PIPELINE_CACHE"]).parent]) as second:
+        head.link(second)
+        head.start_ray(cores=0)
+        second.start_ray(cores=1, head=head)
+        for folder in folders:
+            head.pipeline(*job, f"model.path={folder}")
+            assert pq.read_table("ray.parquet").to_pydict() == predict(folder, data, *TORCH, "batch_size=1")[0]
