@@ -131,8 +131,8 @@ def _listed(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def _corners(box: Any) -> list[float]:
-    corners = [box.get(name) for name in CORNERS] if isinstance(box, dict) else box
-    is_numbers = isinstance(corners, list) and all(type(n) in (int, float) and math.isfinite(n) for n in corners)
+    corners: Any = [box.get(name) for name in CORNERS] if isinstance(box, dict) else box
+    is_numbers = type(corners) is list and all(type(n) in (int, float) and math.isfinite(n) for n in corners)
     if not is_numbers or len(corners) != 4 or corners[2] < corners[0] or corners[3] < corners[1]:
         raise ValueError(f"the box {box!r:.80} is not {', '.join(CORNERS)}")
     return list(corners)

@@ -163,7 +163,7 @@ class Embed(Task):
         from pipeline.models.transformers_folder import load_transformers
 
         module: Any = load_transformers(replace(model, part=None)).module
-        tokenizer, vectors = auto_tokenizer(model), []
+        tokenizer, vectors = auto_tokenizer(model), list[Any]()
         settings = {"truncation": True, "max_length": self.encoder.limit, "return_token_type_ids": False}
         for text in texts:
             inputs = tokenizer(self.encoder.prompt + text, return_tensors="pt", **settings)
