@@ -176,7 +176,7 @@ class Generate(Task):
             return options
         # Forced at the last step, the end token would pass a cut reply off as finished.
         ignored = (*options.ignore_settings, "forced_eos_token_id")
-        return JsonOptions(**vars(options) | {"ignore_settings": ignored}, replies=self._json)
+        return JsonOptions(**vars(replace(options, ignore_settings=ignored)), replies=self._json)
 
     def list_columns(self, model: Model) -> list[str]:
         return list(dict.fromkeys(self._template.columns)) if self._template else super().list_columns(model)

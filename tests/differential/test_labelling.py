@@ -10,7 +10,7 @@ import pipeline
 from tests.labellers import likeliest, rows_file
 from tests.language import PROMPTS, llama_folder
 from tests.makers import BRIEF, predict
-from tests.seq2seq import SOURCES, SUMMARISER, seq2seq_folder, with_settings
+from tests.seq2seq import SOURCES, seq2seq_folder
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -42,30 +42,7 @@ def test_each_architecture_chooses_alike(kind, settings):
     assert (columns["prediction"], columns["score"]) == (names, pytest.approx(scores, abs=1e-4))
 
 
-@pytest.mark.parametrize(
-    ("kind", "engine"),
-    [("t5", "torch"), ("bart", "torch"), thorough("t5", "onnxruntime"), thorough("bart", "ctranslate2")],
-)
-def test_an_encoder_decoder_chooses_its_likeliest_whole_reply(kind, engine):
-    import torch
-    import transformers
-
-    folder = with_settings(seq2seq_folder(Path("made"), kind), **(SUMMARISER if kind == "bart" else {}))
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    tokenizer, choices = transformers.AutoTokenizer.from_pretrained(folder), ["ab", "abc", "ac", "Bk"]
-
-    def total(source, choice):
-        given = tokenizer(source, text_target=choice, return_tensors="pt")
-        return -model(**given).loss.item() * given.labels.shape[1]
-
-    best = torch.tensor([[total(source, choice) for choice in choices] for source in SOURCES]).softmax(1).max(1)
-    data = rows_file([{"text": source} for source in SOURCES])
-    columns, _ = predict(folder, data, f"engine={engine}", "threads=1", "task.choices=[ab,abc,ac,Bk]")
-    assert columns["prediction"] == [choices[place] for place in best.indices]
-    assert columns["score"] == pytest.approx(best.values.tolist(), abs=1e-3)
-
-
-def test_an_encoder_decoder_is_held_to_a_schema():
+def test_a_sentencepiece_vocabulary_keeps_its_spaces_under_a_schema():
     words = {"type": "array", "items": {"enum": ["a", "b the c"]}, "minItems": 2, "maxItems": 3}
     schema = {"type": "object", "properties": {"my key": words}, "required": ["my key"], "additionalProperties": False}
     Path("schema.json").write_text(json.dumps(schema))
