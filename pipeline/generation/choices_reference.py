@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.generation.choices import Choices, shares
 from pipeline.generation.reference import TIED_WITHIN
-from pipeline.models.language import auto_tokenizer
+from pipeline.models.language import any_tokenizer
 from pipeline.models.model import Model
 
 
@@ -18,7 +18,7 @@ def reference_choices(model: Model, choices: Choices, prompts: Sequence[str]) ->
     from pipeline.models.transformers_folder import load_transformers
 
     module: Any = load_transformers(model).module
-    tokenizer = auto_tokenizer(model)
+    tokenizer = any_tokenizer(model)
 
     def log_probability(logits: Any, ids: list[int]) -> float:
         return float(logits.log_softmax(-1)[range(len(ids)), ids].sum(dtype=torch.float64))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipeline.errors import RequestError, RunError, UnsupportedError, brief
 from pipeline.generation.gguf_vocabulary import GgufVocabulary
 from pipeline.generation.options import Choose, Options, likeliest
-from pipeline.generation.vocabulary import Vocabulary
+from pipeline.generation.vocabulary import PythonVocabulary, Vocabulary
 from pipeline.models.gguf_file import GgufHeader
 
 MOST_BYTES = 1 << 20
@@ -89,6 +89,8 @@ class JsonReplies:
                 "The model's own stop_strings could cut its JSON short. Set task.ignore_settings=[stop_strings]."
             )
         words, signs = self.vocabulary, '{}[]":,'
+        if isinstance(words, PythonVocabulary):
+            raise UnsupportedError("llguidance cannot read a tokenizer written in Python. Remove task.json_schema.")
         if not words.end_ids:
             raise UnsupportedError("This model has no token that ends a reply. Remove task.json_schema.")
         if missing := [sign for sign in signs if sign not in words.decode(words.encode(sign, add_special=False))]:

@@ -42,6 +42,15 @@ def test_each_architecture_chooses_alike(kind, settings):
     assert (columns["prediction"], columns["score"]) == (names, pytest.approx(scores, abs=1e-4))
 
 
+def test_a_tokenizer_that_is_written_in_python_takes_choices_and_no_schema():
+    import transformers
+
+    folder, data = seq2seq_folder(Path("made"), "t5", transformers.ByT5Tokenizer()), rows_file([{"text": "Hi"}])
+    assert predict(folder, data, "engine=torch", OPTION)[1].build.reference.columns == ["prediction", "score"]
+    with pytest.raises(pipeline.RequestError, match="written in Python"):
+        predict(folder, data, "engine=torch", f"task.json_schema={EXAMPLES / 'ticket.schema.json'}")
+
+
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_under_a_schema():
     words = {"type": "array", "items": {"enum": ["a", "b the c"]}, "minItems": 2, "maxItems": 3}
     schema = {"type": "object", "properties": {"my key": words}, "required": ["my key"], "additionalProperties": False}
