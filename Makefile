@@ -42,21 +42,23 @@ test-floors:
 	$(FLOORS)/bin/pytest -q -n 2 -m "not slow"
 
 # The smoke job on the newest Python. A cache of its own makes it export the model there too.
+# timm is tested here, since this environment has a torchvision that suits its torch.
 smoke-newest: $(NEWEST)/.installed
 	rm -rf $(NEWEST)/smoke
 	PIPELINE_CACHE=$(NEWEST)/smoke/cache $(NEWEST)/bin/pipeline experiment=smoke output_dir=$(NEWEST)/smoke/outputs
 	grep --quiet '"run_id"' $(NEWEST)/smoke/outputs/*/result.json
+	$(NEWEST)/bin/pytest -q tests/differential/test_timm.py
 
 # torch is conda-forge's latest CPU build for this Python, whatever its version: PyPI's brings gigabytes of CUDA.
 $(NEWEST)/.installed: pyproject.toml constraints.txt
 	$(if $(CONDA),,$(error This needs micromamba, mamba or conda on the PATH))
 	rm -rf $(NEWEST)
 	$(CONDA) create --quiet --yes --prefix $(abspath $(NEWEST)) --override-channels --channel conda-forge \
-		python=3.14 "pytorch=*=cpu*" pip > /dev/null
+		python=3.14 "pytorch=*=cpu*" "torchvision=*=cpu*" timm pip > /dev/null
 	$(NEWEST)/bin/python -m pip install --quiet uv
 	echo torch > $(NEWEST)/excluded.txt
 	$(NEWEST)/bin/uv pip install --quiet --python $(NEWEST)/bin/python --excludes $(NEWEST)/excluded.txt \
-		--constraints constraints.txt --editable .
+		--constraints constraints.txt --editable . pytest hypothesis
 	@touch $@
 
 lint: install-all
