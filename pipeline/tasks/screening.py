@@ -21,8 +21,10 @@ from pipeline.tasks.base import RunFacts, Task, check_group
 from pipeline.tasks.table import TASKS, bundled_tasks
 from pipeline.tasks.tensors import Tensors
 
-#: The tasks that run only the models that they suit. The others try any model that they are asked to.
+#: The tasks that run only the models that they suit.
 STRICT = ("transcribe", "speak", "generate")
+#: The tasks that try any model with their head.
+HEADS = {"classify_tokens": "ForTokenClassification", "answer_question": "ForQuestionAnswering"}
 #: The tasks whose `scorer` needs no more than their options and `check_data`.
 SCORED_UNPREPARED = ("classify_text", "classify_image", "classify_zero_shot", "generate", "rerank")
 NO_TASK = (
@@ -60,7 +62,7 @@ class _Request:
     needs_every_label: bool
 
     def check_named(self, task: Task) -> None:
-        if _is_ours(type(task)) and task.name in STRICT and type(task) not in self.suited:
+        if _is_ours(type(task)) and type(task) not in self.suited and self._needs_to_suit(task.name):
             raise UnsupportedError(f"The task {task.name} cannot run this model. Remove task=, or name another model.")
         # A user's subclass may read other columns than the task whose check it inherits.
         if _is_ours(type(task)) or not _is_ours(task.check_data):
@@ -78,6 +80,11 @@ class _Request:
                 return
         # A task that takes the options is the one that was meant.
         raise next(iter(of_data + of_options), UnsupportedError(NO_TASK))
+
+    def _needs_to_suit(self, task: str) -> bool:
+        # A repository's own class may have any name.
+        is_known = _names_a_head(self.config) and "auto_map" not in self.config
+        return task in STRICT or (task in HEADS and is_known and HEADS[task] not in _architecture(self.config))
 
     def _candidates(self) -> Iterator[type[Task]]:
         yield from self.suited
@@ -113,9 +120,13 @@ def _suited(model: Preview, config: Mapping[str, Any]) -> list[type[Task]]:
     return [kind for kind in tasks.values() if kind.suits(config)]
 
 
+def _architecture(config: Mapping[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
 def _names_a_head(config: Mapping[str, Any]) -> bool:
     """If not, only the loaded model shows whether it is a plain encoder."""
-    architecture = str((config.get("architectures") or [""])[0])
+    architecture = _architecture(config)
     return "For" in architecture or "Head" in architecture or bool(config.get("is_encoder_decoder"))
 
 

@@ -22,6 +22,7 @@ HOPELESS = [
     ("BertForTokenClassification", {}, [], "holds the text"),
     ("BertForTokenClassification", {}, ["data.column=body", "task.temperature=1"], "task.temperature does not apply"),
     ("BertForTokenClassification", {}, ["data.column=body", "task=generate"], "generate cannot run"),
+    ("BertForMaskedLM", {}, ["data.column=body", "task=classify_tokens"], "classify_tokens cannot run"),
     ("BertForQuestionAnswering", {}, [], "question"),
     ("BertForSequenceClassification", {}, [], "holds the text"),
     ("BertForSequenceClassification", {"problem_type": "regression"}, ["data.column=body", "data.label=kind"], "label"),
