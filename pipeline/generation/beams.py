@@ -63,7 +63,8 @@ class BeamSearch:
         totals = np.concatenate(
             [rules.scores(reply, logits[beam]) + self._totals[beam] for beam, reply in enumerate(before)]
         )
-        self.running, self._totals, parents = [], [], []
+        self.running, self._totals = [], []
+        parents: list[int] = []
         # So many that enough go on, even if every beam could end here.
         for rank, index in enumerate(_largest(totals, max(2, 1 + len(rules.end_ids)) * width)):
             beam, token = divmod(index, logits.shape[-1])

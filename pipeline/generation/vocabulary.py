@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,10 @@ class Vocabulary(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """The text, less special tokens. Bytes that are not yet a whole character become U+FFFD."""
+
+    def opening_ids(self) -> list[int]:
+        """The special tokens that the tokenizer puts before every text of an encoder-decoder model, as BART's <s>."""
+        return list(takewhile(lambda token: token not in self.end_ids, self.encode("", add_special=True)))
 
     def uses_chat(self, asked: bool | None, system: str | None) -> bool:
         if (asked or system is not None) and not self.chat_template:

@@ -10,7 +10,9 @@ import torch
 import transformers
 
 from pipeline import Predictor
+from pipeline.devices import vulkan
 from pipeline.errors import UnsupportedError
+from pipeline.generation.vocabulary import passages
 from pipeline.predictor.opening import built_context
 from tests.language import ANY_QUALITY
 from tests.makers import write
@@ -134,6 +136,45 @@ def test_a_tokenizer_that_is_written_in_python_serves_too():
     folder = with_settings(seq2seq_folder(Path("byt5").absolute(), "t5", transformers.ByT5Tokenizer()), max_length=8)
     assert any(expected := from_transformers(folder, SOURCES))
     assert replies(folder) == expected
+
+
+@slow
+@thorough
+def test_marian_reads_and_writes_by_its_own_two_tables():
+    import sentencepiece
+
+    pieces = ["<s>", "<pad>", "</s>", "<unk>"]
+    for side, texts in (("source", passages()[:8]), ("target", passages()[8:])):
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_prefix=side, vocab_size=90)
+        pieces += sentencepiece.SentencePieceProcessor(f"{side}.model").id_to_piece(list(range(90)))
+    vocabulary = write("vocab.json", json.dumps({piece: n for n, piece in enumerate(dict.fromkeys(pieces))}))
+    tokenizer = transformers.MarianTokenizer("source.model", "target.model", str(vocabulary))
+    folder = seq2seq_folder(Path("marian").absolute(), "marian", tokenizer, decoder_start_token_id=1)
+    with_settings(folder, num_beams=3, max_length=9, min_length=4, bad_words_ids=[[1]], renormalize_logits=True)
+    assert any(expected := from_transformers(folder, SOURCES))
+    assert replies(folder) == expected
+    # The reference check compares their probabilities.
+    assert set(replies(folder, "task.choices=[the rent,sleep]")) <= {"the rent", "sleep"}
+
+
+@slow
+@thorough
+def test_onnxruntime_generates_on_vulkan(t5, command):
+    data, env = (
+        write("in.csv", "\n".join(["text", *SOURCES[:3]])),
+        {"VK_DRIVER_FILES": str(vulkan.HOME / "lavapipe.json")},
+    )
+    given = [
+        "model=files",
+        f"model.path={t5}",
+        "job=predict",
+        f"data.path={data}",
+        "job.output=out.jsonl",
+        "tracking=none",
+    ]
+    command(*given, "engine=onnxruntime", "device=vulkan", "device.allow_software=true", env=env)
+    found = [json.loads(line)["prediction"] for line in Path("out.jsonl").read_text().splitlines()]
+    assert found == from_transformers(t5, SOURCES[:3])
 
 
 @pytest.mark.parametrize("engine", SLOW_ENGINES)

@@ -123,9 +123,12 @@ def test_a_build_travels_whole_and_drops_finished_rows(bart, engine, tmp_path, e
 
 
 @slow
-@pytest.mark.parametrize("activation", ["relu", "gated-gelu", "gelu"])
-def test_smoothing_changes_the_weights_and_not_the_logits(activation):
-    model = read_model(seq2seq_folder(Path("t5").absolute(), "t5", feed_forward_proj=activation))
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [*(("t5", {"feed_forward_proj": name}) for name in ("relu", "gated-gelu", "gelu")), ("bart", {}), ("mbart", {})],
+)
+def test_smoothing_changes_the_weights_and_not_the_logits(kind, settings):
+    model = read_model(seq2seq_folder(Path(kind).absolute(), kind, **settings))
     module, ids = load_transformers(model).module, torch.arange(3, 23).view(2, 10)
     with torch.no_grad():
         logits, head = module(ids, decoder_input_ids=ids).logits, module.lm_head.weight.clone()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.build.decoder.graph import DecoderBuild
+from pipeline.build.decoder.seq2seq import settings_of
 from pipeline.build.parity import Quality
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.devices.cpu import cpu_flags
@@ -43,7 +44,7 @@ class ForcedDecoding:
 def judge(build: DecoderBuild, reference: DecoderBuild | None, cases: Cases) -> tuple[Quality, Placement | None]:
     prompts, truths = cases
     ours = _forced(build, prompts, truths)
-    tokens, operators = sum(map(len, truths)), Placement(**ours.operators) if ours.operators else None
+    tokens, operators = sum(map(len, ours.likeliest)), Placement(**ours.operators) if ours.operators else None
     if reference is None:
         return Quality(math.exp(ours.loss), tokens), operators
     theirs = _forced(reference, prompts, truths)
@@ -72,26 +73,37 @@ def own_replies(source: DecoderBuild, most: int) -> Cases:
         ids = words.prompt_ids(text, chat=False, system=None)
         prompts.append([*ids[:-1][: min(SOURCE_TOKENS[row % len(SOURCE_TOKENS)], source.context) - 1], ids[-1]])
 
+    first = _forced_first(source)
+
     def reply() -> list[list[int]]:
         # So that each reply has its whole length, and is not one phrase over and over.
         rules = {"suppress_tokens": words.end_ids, "no_repeat_ngram_size": 2}
+        starts = [[settings_of(words).decoder_start_token_id]] * len(prompts)
         with source.open() as graph:
-            request = Request(prompts, count, with_settings(None, rules, [[]] * len(prompts), count))
+            request = Request(prompts, count, with_settings(None, rules | first, starts, count))
             steps = list(graph.checked_steps(request))
         return [[step[row] for step in steps] for row in range(len(prompts))]
 
-    return prompts, cached_fact(key_of("replies", GATE_VERSION, source.identity(), prompts, count), reply)
+    return prompts, cached_fact(key_of("replies", GATE_VERSION, source.identity(), prompts, count, first), reply)
+
+
+def _forced_first(build: DecoderBuild) -> dict[str, Any]:
+    """An encoder-decoder model's forced first token. It writes nonsense without it, and nobody reads its own guess."""
+    words, key = build.vocabulary, "forced_bos_token_id"
+    return {key: words.settings[key]} if words.seq2seq and key in words.settings else {}
 
 
 def _forced(build: DecoderBuild, prompts: list[list[int]], truths: list[list[int]]) -> ForcedDecoding:
     def measure() -> dict[str, Any]:
         log.info("checking %s at %s on natural text (once)", build.engine.name, build.target.precision)
         likeliest: list[list[int]] = [[] for _ in prompts]
-        losses = []
+        losses, skipped = [], len(_forced_first(build))
 
         def force(row: int, logits: NDArray[np.float32]) -> int:
             truth, best = truths[row][len(likeliest[row])], int(logits.argmax())
             likeliest[row].append(best)
+            if len(likeliest[row]) <= skipped:
+                return truth
             log_total = math.log(np.exp(logits - logits[best]).sum(dtype=np.float64))
             losses.append(log_total + float(logits[best] - logits[truth]))
             return truth
@@ -105,7 +117,8 @@ def _forced(build: DecoderBuild, prompts: list[list[int]], truths: list[list[int
                 f"{build.model.name} on {build.engine.name} at {build.target.precision} gives NaN or infinite scores. "
                 "Try another precision or engine."
             )
-        return asdict(ForcedDecoding(likeliest, loss, asdict(graph.operators) if graph.operators else None))
+        judged = [each[skipped:] for each in likeliest]
+        return asdict(ForcedDecoding(judged, loss, asdict(graph.operators) if graph.operators else None))
 
     where = [build.device.name, build.device.facts.driver, cpu_flags()] if build.is_accelerated else cpu_flags()
     return ForcedDecoding(

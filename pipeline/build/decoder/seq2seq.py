@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any, cast
 
 from pipeline.build.decoder.graph import DecoderBuild, DecoderGraph
@@ -80,9 +79,7 @@ class Seq2SeqGraph(DecoderGraph):
     def score(self, prompts: Sequence[Sequence[int]], replies: Candidates) -> list[list[float]]:
         """Each reply follows the token that the model begins with: its forced one, or its tokenizer's <s>."""
         words = self.vocabulary
-        first = as_tuple(words.settings.get("forced_bos_token_id")) or tuple(
-            takewhile(lambda token: token not in words.end_ids, words.encode("", add_special=True))
-        )
+        first = as_tuple(words.settings.get("forced_bos_token_id")) or words.opening_ids()
         return super().score(prompts, [[[*first, *reply] for reply in each] for each in replies])
 
     def reply_room(self, prompt: Sequence[int]) -> int:

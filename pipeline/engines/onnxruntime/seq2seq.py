@@ -21,7 +21,7 @@ from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.seq2seq import require_family
 
 # Raise this when a change of ours alters the graphs.
-GRAPHS_VERSION = 2
+GRAPHS_VERSION = 3
 FAMILIES = ("t5", "mt5", "bart", "mbart", "marian", "pegasus")
 #: The tokens in one call of the encoder. On a CPU its activations should stay in the cache.
 CPU_TOKENS, ACCELERATOR_TOKENS = 256, 16_384

@@ -25,7 +25,7 @@ SWAP_HEADS = [0, 2, 1, 3]
 def write_graphs(model: Model, precision: str, weight_levels: int, encoder: Path, decoder: Path) -> None:
     module = finite_module(model)
     if precision == "int8":
-        smooth(module, model)
+        smooth(module, model, scales_inputs=True)
     parts = parts_of(module)
     if (activation := parts.encoder.activation) not in ACTIVATIONS:
         raise UnsupportedError(
@@ -39,6 +39,7 @@ def write_graphs(model: Model, precision: str, weight_levels: int, encoder: Path
 class _StackWriter:
     def __init__(self, graph: GraphWriter, stack: Stack) -> None:
         self._graph, self._op, self._stack = graph, graph.op, stack
+        self._scaled: dict[tuple[str, int], str] = {}
         self._mask = graph.cast(graph.input("mask", ["rows", 1, 1, "source"], np.float32), graph.dtype)
 
     def encoder(self, decoder: Stack) -> GraphWriter:
@@ -137,6 +138,11 @@ class _StackWriter:
         return self._linear(op("Mul", inner, self._linear(states, block.gate)) if block.gate else inner, block.out)
 
     def _linear(self, value: str, linear: Any, scale: float = 1) -> str:
+        if (scales := getattr(linear, "input_scales", None)) is not None:
+            # Layers that share their input also share its quantised form.
+            if (key := (value, id(scales))) not in self._scaled:
+                self._scaled[key] = self._op("Mul", value, scales)
+            value = self._scaled[key]
         bias = None if linear.bias is None else _array(linear.bias) * scale
         return self._graph.linear(value, _array(linear.weight) * scale, bias)
 
