@@ -59,7 +59,8 @@ class Workload:
     task: "Task | None"
 
     def checked_call(self, graph: Graph, feeds: Arrays) -> Any:
-        return graph.run(feeds)
+        # Under load, a task's feeds still hold what it keeps beside the graph's inputs.
+        return graph.run({name: array for name, array in feeds.items() if not name.startswith(":")})
 
     def answers(self, outputs: Any) -> Answers:
         """The sample of a checked call's outputs that `reproduce` compares."""

@@ -218,6 +218,7 @@ def test_a_benchmark_under_load_and_with_no_data(case, model, load):
     rows_of(case)
     given = ["model=files", f"model.path={model}", f"task={case.task}", *BRIEF, "device=cpu", "tracking=none"]
     given += [text for text in case.overrides if load or text.startswith(("task.labels", "task.max"))]
+    given += ["data.shapes.pixel_values=[1,3,32,48]"] * (case.task == "detect_objects" and not load)
     record = pipeline.run([*given, *load, case.engine])
     assert (record.task.name, record.metrics.throughput_per_s > 0) == (case.task, True)
 
