@@ -41,8 +41,10 @@ class ForcedDecoding:
     operators: dict[str, Any] | None
 
 
-def judge(build: DecoderBuild, reference: DecoderBuild | None, cases: Cases) -> tuple[Quality, Placement | None]:
-    prompts, truths = cases
+def judge(
+    build: DecoderBuild, reference: DecoderBuild | None, cases: Cases | None = None
+) -> tuple[Quality, Placement | None]:
+    prompts, truths = cases or continuations(build)
     ours = _forced(build, prompts, truths)
     tokens, operators = sum(map(len, ours.likeliest)), Placement(**ours.operators) if ours.operators else None
     if reference is None:
