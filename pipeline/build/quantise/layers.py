@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
+from pipeline.build.quantise.per_token import scale_per_token
 from pipeline.build.quantise.search import Int8Recipe
 from pipeline.models.model import Arrays
 
@@ -130,5 +131,7 @@ def quantise(source: Path, to: Path, recipe: Int8Recipe, kept: Collection[str], 
         quantization.quantize_static(named, to, _CalibrationRows(calibration), activation_type=unsigned, **shared)
     else:
         quantization.quantize_dynamic(named, to, op_types_to_quantize=["MatMul"], **shared)
+    if recipe.kind == "per_token":
+        scale_per_token(to)
     for file in to.parent.glob("float*"):
         file.unlink()

@@ -13,6 +13,7 @@ from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.devices.cpu import cpu_flags, int8_overflows
 from pipeline.errors import RequestError, UnsupportedError
+from pipeline.models.end_token import READS_END_TOKEN
 from pipeline.models.model import Arrays
 from pipeline.models.onnx_file import describe_onnx
 
@@ -24,8 +25,8 @@ RANKING_ROWS = 8
 
 @dataclass(frozen=True)
 class Int8Recipe:
-    #: One of static, backbone (static, for the convolutions alone), dynamic, or weights (the engine quantises the
-    #: activations itself).
+    #: One of static, backbone (static, for the convolutions alone), dynamic, per_token (dynamic, with a scale for
+    #: each token), or weights (the engine quantises the activations itself).
     kind: str
     reduced_range: bool
 
@@ -41,6 +42,8 @@ def choose_recipe(build: Build) -> Int8Recipe:
     # A vision transformer has one convolution too.
     is_convolutional = layers.get("Conv", 0) * 2 >= sum(layers.values())
     kind = "static" if is_convolutional else build.engine.int8_recipe
+    if kind == "dynamic" and READS_END_TOKEN in build.model.corrections:
+        kind = "per_token"
     return Int8Recipe(kind, kind != "weights" and int8_overflows(cpu_flags()))
 
 
