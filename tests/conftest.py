@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,10 @@ from tests import language, makers, whispers
 # Two test processes share the cores, so a thread that spins takes time from the other. Collecting slows every export.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 gc.set_threshold(50_000)
+
+# rouge-score brings absl, whose log handler would keep pytest's stderr, and close it when Hydra sets up logs.
+with suppress(ImportError), redirect_stderr(sys.__stderr__):
+    import absl.logging  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
