@@ -93,7 +93,7 @@ def with_optional_inputs(model: Model, offered: Collection[str]) -> Model:
 def with_part(model: Model, part: Part, headless: bool = False) -> Model:
     """A transformers model as that part alone. Its `corrections` name the part, which keeps its builds apart."""
     if model.format is not Format.TRANSFORMERS:
-        return model
+        return replace(model, part=part)
     return with_torch_signature(replace(model, part=part, headless=headless, corrections=(f"only {part}",)))
 
 

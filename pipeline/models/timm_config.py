@@ -14,8 +14,10 @@ INSTALL = "Install the torchvision that was built for this torch, from the same 
 
 
 def is_timm(config: Mapping[str, Any]) -> bool:
-    """Whether timm saved it, or transformers' wrapper of timm."""
-    return "architecture" in config and ("pretrained_cfg" in config or "input_size" in config)
+    """Whether timm saved it, or transformers' wrapper of timm. Neither writes `id2label`."""
+    return (
+        "architecture" in config and "id2label" not in config and ("pretrained_cfg" in config or "input_size" in config)
+    )
 
 
 def timm_settings(folder: Path | None) -> dict[str, Any]:

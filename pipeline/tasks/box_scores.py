@@ -1,12 +1,11 @@
 """COCO's mean average precision of the objects in the output, by pycocotools."""
 
 import io
-import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout, suppress
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -14,6 +13,7 @@ from pipeline.data.arrays import is_list, is_text
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import plain_name
 from pipeline.errors import RequestError, require_package, suggest
+from pipeline.tasks.label_cells import parsed
 from pipeline.tasks.scoring import INDEX, Scorer, label_text
 
 log = logging.getLogger(__name__)
@@ -118,16 +118,12 @@ def _cells(data: Dataset) -> Iterator[tuple[int, Any]]:
 
 
 def _listed(cell: Any) -> list[dict[str, Any]] | None:
-    if isinstance(cell, str):
-        try:
-            cell = json.loads(cell) if cell.strip() else None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is not JSON for {FORM}") from error
+    cell = None if isinstance(cell, str) and not cell.strip() else parsed(cell)
     if cell is not None and not (
         isinstance(cell, list) and all(isinstance(each, dict) and {"label", "box"} <= each.keys() for each in cell)
     ):
         raise ValueError(f"it is not {FORM}")
-    return cell
+    return cast(list[dict[str, Any]] | None, cell)
 
 
 def _corners(box: Any) -> list[float]:

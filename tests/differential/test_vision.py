@@ -122,6 +122,13 @@ def test_each_architecture_and_processor(kind, photos):
 
 
 @pytest.mark.slow
+def test_a_config_with_id2label_is_not_timms_whatever_else_it_holds(photos):
+    expected = from_the_pipeline(folder := saved("vit"), photos)
+    edit(folder / "config.json", architecture="vit_tiny", input_size=[3, 64, 64])
+    assert_scores(folder, photos, expected)
+
+
+@pytest.mark.slow
 def test_several_labels_for_an_image(photos):
     folder = saved("vit", problem_type="multi_label_classification")
     assert_scores(folder, photos, from_the_pipeline(folder, photos))

@@ -77,6 +77,7 @@ def found(label, box, score=0.9):
     [
         ([{"label": "cat", "box": NEAR}], [found("cat", NEAR)], 1),
         ('[{"label": 0, "box": {"xmin": 0, "ymin": 0, "xmax": 10, "ymax": 10}}]', [found("cat", NEAR)], 1),
+        ("[{'label': 'cat', 'box': [0, 0, 10, 10]}]", [found("cat", NEAR)], 1),
         # An overlap of 0.72 passes five of the ten limits from 0.5 to 0.95.
         ([{"label": "cat", "box": NEAR}], [found("cat", [0, 0, 10, 7.2])], 0.5),
         ([{"label": "cat", "box": NEAR}], [found("cat", FAR), found("cat", NEAR, 0.8)], 0.5),

@@ -8,13 +8,12 @@ from pathlib import Path
 from pipeline.build.build import Build
 from pipeline.build.export import rewritten
 from pipeline.build.gate import Gate
-from pipeline.build.queries import BOXES
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.devices.cpu import cpu_flags, int8_overflows
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.models.end_token import READS_END_TOKEN
-from pipeline.models.model import Arrays
+from pipeline.models.model import Arrays, Part
 from pipeline.models.onnx_file import describe_onnx
 
 log = logging.getLogger(__name__)
@@ -96,8 +95,7 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
 
 def _has_backbone(build: Build) -> bool:
     """Whether it is a detector that spends most of its time in convolutions, though most of its layers are not."""
-    described = describe_onnx(build.model.path)
-    return any(output.name == BOXES for output in described.outputs) and described.weighted_layers.get("Conv", 0) > 1
+    return build.model.part is Part.BOXES and describe_onnx(build.model.path).weighted_layers.get("Conv", 0) > 1
 
 
 def _calibration(gate: Gate) -> list[Arrays]:
