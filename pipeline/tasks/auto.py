@@ -1,7 +1,6 @@
 """`task=auto`: the first task in the table that the model's files match."""
 
 import logging
-from dataclasses import is_dataclass
 from typing import Any
 
 from pipeline.config.bundled import task_keys
@@ -24,7 +23,7 @@ class AutoTask:
         self._tasks = bundled_tasks()
         self.files = {pattern for kind in self._tasks for pattern in kind.files}
         # A wrong value is refused before the model is downloaded.
-        for kind in filter(is_dataclass, self._tasks):
+        for kind in self._tasks:
             typed_values(kind, self._options, "task.")
 
     def wants(self, model: Model | None = None) -> Wants:

@@ -1,7 +1,7 @@
 """A path, a name or a revision is the text that was typed."""
 
 import pkgutil
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -157,7 +157,7 @@ def test_a_range_is_still_numbers():
 def test_every_text_option_of_a_task_is_known():
     for name in task_keys().keys() - {"auto"}:
         kind = pkgutil.resolve_name(bundled_target("task", name))
-        for option in fields(kind) if is_dataclass(kind) else ():
+        for option in fields(kind):
             if option.type in (str, str | None) and option.name in task_keys()[name]:
                 assert is_one_text(f"task.{option.name}"), "Add it to TASK_TEXTS."
 
