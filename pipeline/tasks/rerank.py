@@ -57,21 +57,22 @@ class Rerank(Task):
         if run and (named := as_names(run.config.data.column)):
             return len(named) == 2
         if run and run.data:
-            return _usual_pair(run.data) is not None and ClassifyText.applies(model, options, run)
+            return _has_unnamed_query(model, run) or _usual_pair(run.data) is not None
         return is_cross_encoder(model)
 
     @classmethod
     def objection(cls, model: Model, options: Mapping[str, Any], run: RunFacts) -> str | None:
-        if run.config.data.group is not None:
+        if run.config.data.group is not None or _has_unnamed_query(model, run):
             return None
+        alone = " It reads one column unless data.column names two." if run.data and not run.data.chosen_columns else ""
         if run.config.data.label is not None:
-            return "data.label is scored as a yes or no, by classify_text. To score ranks, set data.group."
+            return f"data.label is scored as a yes or no, by classify_text.{alone} To score ranks, set data.group."
         if not is_unset("top_k", options.get("top_k")):
-            return "task.top_k belongs to classify_text, so that runs. To rerank, remove it."
+            return f"task.top_k belongs to classify_text, so that runs.{alone} To rerank, remove it."
         try:
             CrossEncoderFiles.read(as_text_classifier(model))
         except RequestError as error:
-            return f"classify_text runs, and not rerank: {error}"
+            return f"classify_text runs, and not rerank.{alone} {error}"
         return None
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
@@ -81,6 +82,8 @@ class Rerank(Task):
             ranks.check_scorable(data)
 
     def for_run(self, model: Model, run: RunFacts) -> tuple[Task, Model]:
+        if run.data:
+            self.check_data(config_of(model), run.data)
         is_auto = run.config.task["_target_"].endswith(".AutoTask")
         self._may_have_begun_as_classifier = is_auto and run.config.data.group is None
         return self.for_model(model)
@@ -159,6 +162,14 @@ class Rerank(Task):
     def why_no_reference(self, model: Model) -> str:
         other = "" if self.matches(model) else "CrossEncoder would give this model a new head"
         return text_reference.why_not(model, "sentence-transformers") or other
+
+
+def _has_unnamed_query(model: Model, run: RunFacts) -> bool:
+    """Whether classify_text would give a reranker the passage alone, and never read the query."""
+    data = run.data
+    return bool(
+        data and not data.chosen_columns and is_cross_encoder(model) and any(map(data.find_column, QUERY_COLUMNS))
+    )
 
 
 def _usual_pair(data: Dataset) -> list[str] | None:

@@ -197,6 +197,16 @@ def test_a_wrong_request_is_refused(ranker, overrides, message):
         predict(ranker, "in.jsonl", *TORCH, *overrides)
 
 
+@pytest.mark.parametrize(
+    ("second", "overrides", "message"),
+    [("doc", [], "hold the query and the passage"), ("grade", ["data.label=grade"], "Set data.group")],
+)
+def test_auto_never_scores_the_passage_without_its_query(ranker, second, overrides, message):
+    write("in.csv", f"query,{second},text\na,1,b\n")
+    with pytest.raises(RequestError, match=message):
+        predict(ranker, "in.csv", *TORCH, *overrides)
+
+
 def test_a_model_with_several_scores_is_refused(sentiment):
     search(2)
     with pytest.raises(RequestError, match="gives 3 scores"):
