@@ -1,7 +1,8 @@
 """The export itself, and its check on shapes that the exporter never saw."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ REAL_ROWS = 16
 # Its images are some twenty times as large as a classifier's.
 REAL_ROWS_OF_A_DETECTOR = 3
 OPSET = 20
+NO_ASSERTIONS = "TRANSFORMERS_DISABLE_TORCH_CHECK"
 
 Specs = Sequence[TensorSpec]
 
@@ -69,7 +71,8 @@ def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Sa
     if not example_outputs:
         raise RequestError(f"{model.name} returns no tensor. Return a tensor, or a tuple or dict of them.")
     try:
-        _export(source, specs, example, list(example_outputs), path)
+        with _without_assertions() if model.part is Part.BOXES else nullcontext():
+            _export(source, specs, example, list(example_outputs), path)
         exported = replace(model, format=Format.ONNX, path=path)
         target = Target(Device.cpu(), model.precision, usable_cores())
         session = OnnxRuntimeEngine().open(exported, target)
@@ -83,6 +86,18 @@ def export_and_verify(model: Model, specs: Specs, hints: InputHints, samples: Sa
     expected = [outputs for _, outputs in checks]
     actual = list(map(in_same_order, expected, actual)) if model.part is Part.BOXES else actual
     return compare(expected, actual, samples.origin if samples and real else "synthetic")
+
+
+@contextmanager
+def _without_assertions() -> Iterator[None]:
+    """Some detectors assert their own shapes, with an operator that ONNX lacks."""
+    was_set = NO_ASSERTIONS in os.environ
+    os.environ.setdefault(NO_ASSERTIONS, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            del os.environ[NO_ASSERTIONS]
 
 
 def _cases(source: TorchModule, specs: Specs, hints: InputHints, varies_images: bool) -> list[tuple[Arrays, Arrays]]:

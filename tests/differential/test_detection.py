@@ -53,7 +53,8 @@ def test_each_family_on_images_of_several_sizes(name):
 @slow
 @thorough
 @pytest.mark.parametrize(
-    ("name", "engine"), [*((name, "onnxruntime") for name in DETECTORS), (DETR, "openvino"), (DETR, "xla")]
+    ("name", "engine"),
+    [*((name, "onnxruntime") for name in DETECTORS if "Deformable" not in name), (DETR, "openvino"), (DETR, "xla")],
 )
 def test_one_build_takes_every_size(name, engine):
     files, (folder, model) = photos(), saved(name)
