@@ -85,8 +85,8 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
         return []
 
     plain = keeping([])
-    if recipe.kind == "backbone":
-        # At seconds for each image, a search among its layers would take hours.
+    if recipe.kind in ("backbone", "per_token"):
+        # At seconds for each row, a search among its layers would take hours.
         return plain
     kept = cached_fact(key_of("float layers", plain.identity(), gate.identity(), limits), search)
     final = keeping(kept) if kept else plain
