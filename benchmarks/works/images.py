@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.works import Answering, Work
+from works import Answering, Work
 
 #: transformers' default, and ours.
 THRESHOLD = 0.5

@@ -42,7 +42,7 @@ class DecoderKind(GraphKind):
         return 1
 
     def finish(self, build: Build, settings: BuildSettings, samples: Callable[[], Samples], has_data: bool) -> Build:
-        return convert_decoder(build, settings.limits)
+        return convert_decoder(build, settings.limits, samples if has_data and settings.gates_answers else None)
 
 
 class Seq2SeqKind(GraphKind):
@@ -63,7 +63,7 @@ class Seq2SeqKind(GraphKind):
         return math.gcd(target.threads, MOST_SEQ2SEQ_STREAMS) if is_native else 1
 
     def finish(self, build: Build, settings: BuildSettings, samples: Callable[[], Samples], has_data: bool) -> Build:
-        return convert_seq2seq(build, settings.limits)
+        return convert_seq2seq(build, settings.limits, samples if has_data and settings.gates_answers else None)
 
 
 class SpeechKind(GraphKind):

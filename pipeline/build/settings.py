@@ -28,6 +28,8 @@ class BuildSettings:
     encoder_s: int | None = field(default=None, metadata=rule(least=1, whole=True))
     #: For Whisper, what the gate transcribes `samples` with.
     speech_options: SpeechOptions | None = None
+    #: For a language model, whether the gate also compares the answers to the samples, as it can for a list of choices.
+    gates_answers: bool = False
     trust: bool = False
     model_name: str | None = None
 

@@ -1,12 +1,14 @@
 """The task generate with `task.choices`: rows to candidate replies, and their probabilities to an answer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.build.decoder.graph import DecoderGraph
+from pipeline.build.parity import Parity, compare
 from pipeline.errors import RequestError
 from pipeline.generation.choices import Choices, shares
 from pipeline.generation.reply import END
@@ -52,6 +54,14 @@ def chosen(choices: Choices, graph: DecoderGraph, feeds: Arrays) -> Arrays:
         "prompt_tokens": np.array([len(prompt) for prompt in prompts]),
         "output_tokens": np.array([len(own[place]) for own, place in zip(replies, best, strict=True)]),
     }
+
+
+def compare_choices(expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:
+    sides = expected, actual
+    wanted, got = (np.concatenate([answer["prediction"] for answer in side]) for side in sides)
+    scores = ([{"score": answer["score"]} for answer in side] for side in sides)
+    parity = compare(next(scores), next(scores), origin)
+    return replace(parity, agreement=float(np.mean(wanted == got)), agrees_on="choices")
 
 
 def choices_workload(task: Task, request: WorkloadRequest) -> Workload:

@@ -16,6 +16,7 @@ from pipeline.build.decoder.graph import DecoderBuild, DecoderGraph, require_roo
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import DEFAULT_SEQUENCE_LENGTH
 from pipeline.build.kinds import DECODER, GraphKind
+from pipeline.build.parity import Parity
 from pipeline.cache.store import key_of
 from pipeline.config.old_names import SHARED_OPTIONS
 from pipeline.config.rules import rule
@@ -39,7 +40,7 @@ from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.seq2seq import is_seq2seq, names_seq2seq
 from pipeline.tasks.base import RunFacts, Task, Total
 from pipeline.tasks.batches import Batching, Encoded, Positions
-from pipeline.tasks.choosing import choices_workload, chosen, with_choices
+from pipeline.tasks.choosing import choices_workload, chosen, compare_choices, with_choices
 from pipeline.tasks.forward_pass import why_one_forward_pass
 from pipeline.tasks.prompt_template import PromptTemplate
 from pipeline.tasks.prompts import has_altered_messages, prompt_column, read_prompts, texts_in
@@ -164,6 +165,12 @@ class Generate(Task):
         self._options = Options.of("task.", stop=stop, **{name: getattr(self, name) for name in names})
         self.context = context_of(model, self.max_length, "task.max_length")
 
+    def build_settings(self) -> dict[str, Any]:
+        return {"gates_answers": bool(self.choices)}
+
+    def compare(self, expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:
+        return compare_choices(expected, actual, origin)
+
     def for_build(self, build: Build) -> Build:
         self.context = min(self.context, cast(DecoderBuild, build).context)
         self._stated = cast(DecoderBuild, build).vocabulary.settings
@@ -281,7 +288,9 @@ class Generate(Task):
         return {"prediction": text, **score, "finish_reason": text, **counts}
 
     def scorer(self, data: Dataset, skip_unknown: bool) -> Scorer:
-        return super().scorer(data, skip_unknown) if self.choices else ReplyScorer(bool(self.json_schema))
+        if self.choices:
+            return super().scorer(data, skip_unknown)
+        return ReplyScorer(bool(self.json_schema), pa.types.is_nested(data.schema.field(data.label_column).type))
 
     def classes(self, answer: Arrays) -> NDArray[Any] | None:
         return np.array([self.choices.index(text) if text else 0 for text in answer["prediction"]], np.int64)

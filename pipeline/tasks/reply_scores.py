@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, require_package
+from pipeline.generation.chat import without_nulls
 from pipeline.tasks.scoring import Scorer
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,9 @@ def require_scorable(data: Dataset, has_choices: bool, is_json: bool) -> None:
 class ReplyScorer(Scorer):
     """It keeps sums only. chrF is the corpus's, from the sums of each row's n-gram counts."""
 
-    def __init__(self, is_json: bool) -> None:
-        self._is_json = is_json
+    def __init__(self, is_json: bool, has_structs: bool = False) -> None:
+        """An Arrow struct has a null for each key that it lacks, so with `has_structs` no null key counts."""
+        self._is_json, self._has_structs = is_json, has_structs
         self._rows = self._equal = self._wordless = 0
         self._rouge = 0.0
         self._grams: Any = 0
@@ -85,7 +87,7 @@ class ReplyScorer(Scorer):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
         # A column with gaps turns 1 into 1.0.
-        value = _with_whole_numbers(value)
+        value = _with_whole_numbers(without_nulls(value) if self._has_structs else value)
         if isinstance(value, dict | list | bool) or value is None:
             return json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
         return str(value).strip()

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pipeline import Predictor, RequestError
+from pipeline import Predictor, RequestError, RunError
+from pipeline.build.decoder.graph import DecoderGraph
 from pipeline.generation.choices import shares
 from tests.engines.test_decoders import EXTRAS
 from tests.labellers import likeliest, log_probabilities, rows_file
@@ -95,3 +96,17 @@ def test_a_program_gets_the_same_columns(llama):
 def test_what_cannot_be_chosen_is_refused(llama, given, message):
     with pytest.raises(RequestError, match=message):
         predict(llama, prompts_file(["Hi"], truth=["bugs"]), *TORCH, *given.split())
+
+
+def test_the_gate_refuses_a_build_that_changes_the_choices_though_its_next_tokens_pass(llama, monkeypatch):
+    given = (llama, prompts_file(), *TORCH, OPTION, "precision=bf16", "parity.max_perplexity_ratio=2")
+    found = predict(*given, "parity.min_agreement=0.7")[1].build.answers_parity
+    assert (found.rows, found.agrees_on) == (len(PROMPTS), "choices") and found.max_error > 0
+    score = DecoderGraph.score
+
+    def reversed_at_bf16(graph, prompts, replies):
+        return [each[::-1] if graph.precision == "bf16" else each for each in score(graph, prompts, replies)]
+
+    monkeypatch.setattr(DecoderGraph, "score", reversed_at_bf16)
+    with pytest.raises(RunError, match=r"agreement on choices is 0\.000"):
+        predict(*given, "parity.min_agreement=0.7", "batch_size=2")

@@ -98,3 +98,10 @@ def test_a_job_scores_its_replies(llama):
     metrics = predict(llama, data, *TORCH, "data.label=reply")[1].metrics
     assert (metrics.exact_match, metrics.rows_scored) == (0.5, 2)
     assert 50 < metrics.chrf < 100
+
+
+@pytest.mark.slow
+def test_a_key_that_only_another_rows_label_has_is_no_mismatch():
+    labels, scorer = pa.array([{"team": "bug"}, {"team": "bug", "urgent": True}]), ReplyScorer(True, has_structs=True)
+    scorer.add(labels.to_pylist(), pa.table({"prediction": ['{"team": "bug"}', '{"team": "bug"}']}))
+    assert scorer.metrics()["exact_match"] == 0.5

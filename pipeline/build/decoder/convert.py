@@ -1,13 +1,16 @@
 """From a language model to what an engine decodes with, verified."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 from pipeline.build.build import Build
+from pipeline.build.decoder.answers import with_gated_answers
 from pipeline.build.decoder.gate import Cases, continuations, judge, own_replies
 from pipeline.build.decoder.graph import DecoderBuild
 from pipeline.build.decoder.seq2seq import Seq2SeqBuild, settings_of
 from pipeline.build.inputs import sequence_limit
+from pipeline.build.samples import Samples
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
 from pipeline.devices.device import Device
@@ -36,8 +39,8 @@ def context_of(model: Model, asked: int | None, key: str) -> int:
     return asked or own or DEFAULT_CONTEXT
 
 
-def convert_decoder(build: Build, limits: ParityConfig) -> DecoderBuild:
-    """Convert the source model that `build` names, and pass it through the gate."""
+def convert_decoder(build: Build, limits: ParityConfig, samples: Callable[[], Samples] | None = None) -> DecoderBuild:
+    """Convert the source model that `build` names, and pass it through the gate, with `samples` if there are any."""
     source, engine, target = build.model, build.engine, build.target
     context = context_of(source, engine.context_limit(), "engine.options.n_ctx")
     parts = {part.name: getattr(build, part.name) for part in fields(build)}
@@ -50,10 +53,11 @@ def convert_decoder(build: Build, limits: ParityConfig) -> DecoderBuild:
         dropped = f"{engine.name} drops the sliding window of {source.name}"
         log.warning("%s, so the context ends at %d tokens, where they still agree.", dropped, window)
         built = replace(built, context=window)
-    return _gated(built, _reference(plain), continuations(built), limits)
+    reference = _reference(plain)
+    return with_gated_answers(_gated(built, reference, continuations(built), limits), reference, samples, limits)
 
 
-def convert_seq2seq(build: Build, limits: ParityConfig) -> DecoderBuild:
+def convert_seq2seq(build: Build, limits: ParityConfig, samples: Callable[[], Samples] | None = None) -> DecoderBuild:
     """The same for an encoder-decoder model."""
     source, words = build.model, vocabulary_of(build.model)
     parts = {part.name: getattr(build, part.name) for part in fields(build)}
@@ -64,7 +68,8 @@ def convert_seq2seq(build: Build, limits: ParityConfig) -> DecoderBuild:
     reference = _reference(plain)
     assert reference
     cases = own_replies(reference, plain.reply_limit)
-    return _gated(replace(plain, model=model, cache_hit=cache_hit), reference, cases, limits)
+    built = _gated(replace(plain, model=model, cache_hit=cache_hit), reference, cases, limits)
+    return with_gated_answers(built, reference, samples, limits)
 
 
 def reply_limit(model: Model) -> int:
