@@ -1,5 +1,6 @@
 """What a transformers folder says of itself as a language model."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,17 @@ from pipeline.models.model import Format, Model
 from pipeline.models.side_files import TOKENIZER_FILES
 
 
-def architecture_in(folder: Path | None) -> str:
+def config_of(model: Model) -> dict[str, Any]:
+    return dict(read_json_if_present(model.assets / "config.json")) if model.assets else {}
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
     """The class that a transformers config names; empty if there is none."""
-    return str((read_json_if_present(folder / "config.json").get("architectures") or [""])[0]) if folder else ""
+    return str((config.get("architectures") or [""])[0])
+
+
+def architecture_in(folder: Path | None) -> str:
+    return architecture_of(read_json_if_present(folder / "config.json")) if folder else ""
 
 
 def has_tokenizer(model: Model) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.errors import UnsupportedError
 from pipeline.files import read_json
-from pipeline.models.language import has_tokenizer
+from pipeline.models.language import architecture_of, has_tokenizer
 from pipeline.models.model import Format, Model
 from pipeline.models.reader import position_limit
 
@@ -18,7 +18,7 @@ RELATIVE_POSITIONS = ("t5", "mt5", "umt5", "longt5", "switch_transformers")
 
 def names_seq2seq(config: Mapping[str, Any]) -> bool:
     """Whether this config.json is of a model that reads one text and writes another."""
-    architecture = str((config.get("architectures") or [""])[0])
+    architecture = architecture_of(config)
     has_both = config.get("is_encoder_decoder", "decoder_layers" in config or "num_decoder_layers" in config)
     is_text = config.keys().isdisjoint(NOT_TEXT) and not architecture.startswith(("Vision", "Speech"))
     return bool(has_both) and is_text and architecture.endswith(HEADS)

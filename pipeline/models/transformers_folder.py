@@ -15,7 +15,7 @@ from pipeline.files import read_json
 from pipeline.models.backbone import without_timm
 from pipeline.models.end_token import READS_END_TOKEN, reading_end_token
 from pipeline.models.image_processor import processor_settings
-from pipeline.models.language import runs_own_code
+from pipeline.models.language import architecture_of, runs_own_code
 from pipeline.models.layout import has_own_code
 from pipeline.models.model import BATCH, NO_PAD_ID, OWN_CLASS, SEQUENCE, Model, TensorSpec
 from pipeline.models.parts import only_part
@@ -110,7 +110,7 @@ def _check_safetensors(model: Model) -> None:
 
 def _model_class(model: Model) -> Any:
     config = read_json(model.path / "config.json")
-    architecture = (config.get("architectures") or [""])[0]
+    architecture = architecture_of(config)
     if runs_own_code(model.path):
         if not model.trust:
             raise untrusted(model.path, "brings its own Python code (auto_map)")

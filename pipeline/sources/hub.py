@@ -14,6 +14,7 @@ from pipeline.cache.store import cache_folder, key_of, writing_to_cache
 from pipeline.config.schema import HubConfig
 from pipeline.errors import RequestError, RunError, brief, suggest
 from pipeline.files import explaining_full_disk, read_json_if_present, write_json
+from pipeline.models.language import architecture_of
 from pipeline.models.layout import TRANSFORMERS_WEIGHTS, choose_entry, companions, has_own_code, is_model_file
 from pipeline.models.model import Format, Model
 from pipeline.models.reader import read_model, with_side_files
@@ -55,7 +56,7 @@ class HubSource(HubConfig, Source):
     def _origin(self, folder: Path) -> Path | None:
         """The pooling files of an export's source. Exports drop the pooling and length limit, but name that source."""
         config = read_json_if_present(folder / "config.json")
-        repo, architecture = str(config.get("_name_or_path")), str((config.get("architectures") or [""])[0])
+        repo, architecture = str(config.get("_name_or_path")), architecture_of(config)
         if repo == self.repo or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo) or "Classification" in architecture:
             return None
         if not (origin := self._readable(repo)) or "modules.json" not in origin.sizes:

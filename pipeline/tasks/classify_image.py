@@ -9,11 +9,11 @@ from pipeline.data.listing import Wants
 from pipeline.data.rows import Rows
 from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import checked_processor
+from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Format, Model
 from pipeline.models.timm_config import class_count, class_names, is_timm, require_timm, timm_settings
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.classifier import Classify
-from pipeline.tasks.image_requests import architecture_of, config_of
 from pipeline.tasks.images import ImageEncoder, image_column
 from pipeline.tasks.pixels import channels_of
 

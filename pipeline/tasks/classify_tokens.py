@@ -13,13 +13,14 @@ from pipeline.data.arrays import records_column
 from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows, json_column, json_field
 from pipeline.errors import RequestError, UnsupportedError
+from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import span_reference
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.entities import Entity, Tag, entities_in, starts_by_kind, starts_by_prefix, starts_by_space
 from pipeline.tasks.entity_scores import EntityScorer, check_label_column, is_words
 from pipeline.tasks.scoring import Scorer
-from pipeline.tasks.spans import SpanTask, config_of, ids_and_offsets, logits_of, passages
+from pipeline.tasks.spans import SpanTask, ids_and_offsets, logits_of, passages
 from pipeline.tasks.text import CHECKED_TEXTS
 from pipeline.tasks.windows import DOCUMENTS, TEXT, Document, Window, windows_over
 

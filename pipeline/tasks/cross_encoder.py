@@ -9,8 +9,8 @@ import numpy as np
 
 from pipeline.errors import UnsupportedError
 from pipeline.files import read_json, read_json_if_present
+from pipeline.models.language import config_of
 from pipeline.models.model import Model
-from pipeline.tasks.pairs import config_of
 from pipeline.tasks.pooling import sigmoid
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import text_tokenizer

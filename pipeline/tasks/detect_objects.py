@@ -16,6 +16,7 @@ from pipeline.data.rows import Rows
 from pipeline.devices.device import Device
 from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import processor_settings
+from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part
@@ -23,7 +24,7 @@ from pipeline.tasks.base import RowError, RunFacts, Task
 from pipeline.tasks.batches import Batching, Encoded, Positions
 from pipeline.tasks.box_scores import BoxScorer
 from pipeline.tasks.boxes import DECODINGS, Decoding, Objects, found_in, objects_column
-from pipeline.tasks.image_requests import architecture_of, bare_graph_warning, config_of, why_bare_graph
+from pipeline.tasks.image_requests import bare_graph_warning, why_bare_graph
 from pipeline.tasks.image_task import ImageTask
 from pipeline.tasks.images import IMAGE_COST, image_column, load_image, opened_image
 from pipeline.tasks.scoring import Scorer

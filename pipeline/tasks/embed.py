@@ -11,7 +11,7 @@ from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, suggest
 from pipeline.files import read_json_if_present
-from pipeline.models.language import architecture_in, auto_tokenizer, has_tokenizer
+from pipeline.models.language import architecture_in, architecture_of, auto_tokenizer, has_tokenizer
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part, with_torch_signature
@@ -19,7 +19,7 @@ from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.chat_format import ChatFormat
-from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, architecture_of, why_bare_graph
+from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, why_bare_graph
 from pipeline.tasks.pooling import default_pooling, normalise, read_modules
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, text_tokenizer, with_token_types

@@ -11,6 +11,7 @@ from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
 from pipeline.models.image_processor import processor_settings
+from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part
@@ -20,9 +21,7 @@ from pipeline.tasks.image_requests import (
     IMAGE_TOWERS,
     OF_IMAGES,
     TEXT_TOWERS,
-    architecture_of,
     bare_graph_warning,
-    config_of,
     holds_images,
     why_bare_graph,
 )

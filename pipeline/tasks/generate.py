@@ -35,7 +35,7 @@ from pipeline.generation.options import PENALTY_RULE, Options
 from pipeline.generation.reference import reference_replies
 from pipeline.generation.reply import CONTEXT, LENGTH
 from pipeline.generation.vocabulary import fixed_prompts, passages, vocabulary_of
-from pipeline.models.language import is_language_model, require_language_model
+from pipeline.models.language import architecture_of, is_language_model, require_language_model
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.seq2seq import is_seq2seq, names_seq2seq
 from pipeline.tasks.base import RunFacts, Task, Total
@@ -128,7 +128,7 @@ class Generate(Task):
 
     @classmethod
     def suits(cls, config: Mapping[str, Any]) -> bool:
-        architecture = str((config.get("architectures") or [""])[0])
+        architecture = architecture_of(config)
         return architecture.endswith(("ForCausalLM", "LMHeadModel")) or names_seq2seq(config)
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:

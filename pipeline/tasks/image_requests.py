@@ -1,8 +1,6 @@
 """What a model's config and a request say about images, for `task=auto` and for refusing early."""
 
-from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any
 
 import pyarrow as pa
 
@@ -10,8 +8,6 @@ from pipeline.data.arrays import is_list
 from pipeline.data.dataset import IMAGE_COLUMNS, TEXT_COLUMNS, Dataset
 from pipeline.data.formats import IMAGE_SUFFIXES
 from pipeline.errors import RequestError
-from pipeline.files import read_json_if_present
-from pipeline.models.model import Model
 from pipeline.tasks.base import RunFacts
 from pipeline.tasks.given_tensors import why_tensors
 
@@ -21,14 +17,6 @@ TEXT_TOWERS = ("CLIPModel", "CLIPTextModelWithProjection")
 #: Settings that a model of images has.
 OF_IMAGES = {"image_size", "num_channels", "patch_size"}
 SAMPLED_CELLS = 16
-
-
-def config_of(model: Model) -> dict[str, Any]:
-    return dict(read_json_if_present(model.assets / "config.json")) if model.assets else {}
-
-
-def architecture_of(config: Mapping[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
 
 
 def bare_graph_warning(why: str) -> str:

@@ -9,19 +9,14 @@ import pyarrow as pa
 from pipeline.config.schema import DataConfig
 from pipeline.data.dataset import Dataset
 from pipeline.data.memory import TableDataset
-from pipeline.files import read_json_if_present
 from pipeline.models.end_token import for_text, is_end_token_classifier
-from pipeline.models.language import has_tokenizer
+from pipeline.models.language import architecture_of, config_of, has_tokenizer
 from pipeline.models.model import Model
 from pipeline.tasks.text import reads_text, with_token_types
 
 
-def config_of(model: Model) -> dict[str, Any]:
-    return dict(read_json_if_present(model.assets / "config.json")) if model.assets else {}
-
-
 def is_sequence_classifier(config: Mapping[str, Any]) -> bool:
-    return str((config.get("architectures") or [""])[0]).endswith("ForSequenceClassification")
+    return architecture_of(config).endswith("ForSequenceClassification")
 
 
 def classifies_text(model: Model) -> bool:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pipeline.errors import RequestError
 from pipeline.files import read_json, read_json_if_present
+from pipeline.models.language import architecture_of
 from pipeline.tasks.sentence_files import check_keys, lacking
 
 Floats = NDArray[Any]
@@ -94,7 +95,7 @@ class LayerNorm:
 
 def default_pooling(config: Mapping[str, Any]) -> Pooling:
     """The pooling of a model with no modules.json: a causal language model's last token, or else the mean."""
-    is_causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
+    is_causal = architecture_of(config).endswith("ForCausalLM") and config.get("is_causal", True)
     return Pooling(("lasttoken",)) if is_causal else Pooling()
 
 

@@ -14,13 +14,14 @@ from pipeline.data.arrays import text_column
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows, as_names
 from pipeline.errors import RequestError, UnsupportedError
+from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import ranks, text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded
 from pipeline.tasks.classify_text import ClassifyText
 from pipeline.tasks.cross_encoder import ACTIVATIONS, CrossEncoderFiles, is_cross_encoder, scores_in
-from pipeline.tasks.pairs import as_text_classifier, choosing, classifies_text, config_of, is_sequence_classifier
+from pipeline.tasks.pairs import as_text_classifier, choosing, classifies_text, is_sequence_classifier
 from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.sentence_files import lacking
 from pipeline.tasks.text import NATURAL_TEXTS, TOKENIZER_PARTS, TextEncoder

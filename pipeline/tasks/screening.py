@@ -13,6 +13,7 @@ from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
+from pipeline.models.language import architecture_of
 from pipeline.models.model import Format
 from pipeline.models.timm_config import is_timm
 from pipeline.sources.base import Preview
@@ -84,7 +85,7 @@ class _Request:
     def _needs_to_suit(self, task: str) -> bool:
         # A repository's own class may have any name.
         is_known = _names_a_head(self.config) and "auto_map" not in self.config
-        return task in STRICT or (task in HEADS and is_known and HEADS[task] not in _architecture(self.config))
+        return task in STRICT or (task in HEADS and is_known and HEADS[task] not in architecture_of(self.config))
 
     def _candidates(self) -> Iterator[type[Task]]:
         yield from self.suited
@@ -120,13 +121,9 @@ def _suited(model: Preview, config: Mapping[str, Any]) -> list[type[Task]]:
     return [kind for kind in tasks.values() if kind.suits(config)]
 
 
-def _architecture(config: Mapping[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])
-
-
 def _names_a_head(config: Mapping[str, Any]) -> bool:
     """If not, only the loaded model shows whether it is a plain encoder."""
-    architecture = _architecture(config)
+    architecture = architecture_of(config)
     return "For" in architecture or "Head" in architecture or bool(config.get("is_encoder_decoder"))
 
 

@@ -21,7 +21,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.formats import format_of
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, UnsupportedError
-from pipeline.files import read_json_if_present
+from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
@@ -66,7 +66,7 @@ class SpanTask(Task):
     @classmethod
     def suits(cls, config: Mapping[str, Any]) -> bool:
         is_plain = not config.get("is_encoder_decoder") and not any(key in config for key in NOT_ONLY_TEXT)
-        return is_plain and str((config.get("architectures") or [""])[0]).endswith(cls.heads)
+        return is_plain and architecture_of(config).endswith(cls.heads)
 
     @classmethod
     def matches(cls, model: Model) -> bool:
@@ -182,10 +182,6 @@ class SpanTask(Task):
         if DOCUMENTS not in plain.batches[0]:
             return plain
         return WindowsWorkload(plain.batches, plain.batch_size, plain.facts, self, self._windows)
-
-
-def config_of(model: Model) -> dict[str, Any]:
-    return read_json_if_present(model.assets / "config.json") if model.assets else {}
 
 
 def passages() -> list[list[str]]:

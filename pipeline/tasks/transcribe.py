@@ -17,6 +17,7 @@ from pipeline.data.audio import Audio, AudioError, DecodedAudio, start_of
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.devices.device import Device
+from pipeline.models.language import architecture_of
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.speech.built_in import built_in_speech
 from pipeline.speech.ctc_files import is_ctc
@@ -66,7 +67,7 @@ class Transcribe(ListeningTask):
 
     @classmethod
     def suits(cls, config: Mapping[str, Any]) -> bool:
-        architecture = str((config.get("architectures") or [""])[0])
+        architecture = architecture_of(config)
         return architecture == "WhisperForConditionalGeneration" or architecture.endswith("ForCTC")
 
     def check_data(self, config: Mapping[str, Any], data: Dataset) -> None:
