@@ -17,11 +17,11 @@ from pipeline.devices.nvidia import card_at
 #: How the warning about other work begins.
 BUSY = "The machine was busy"
 # The kernel counts CPU time in ticks of 10 ms.
-SHORTEST_WINDOW_S = 0.2
+SHORTEST_CPU_WINDOW_S = 0.2
 IDLE_CHECK_S = 0.01
 LONGEST_SPIN_S = 0.5
 # The card adds to its energy counter about ten times a second.
-SHORTEST_WINDOW_S = 0.95
+SHORTEST_ENERGY_WINDOW_S = 0.95
 
 
 def peak_rss_mb() -> float:
@@ -58,7 +58,7 @@ class OtherWork:
         self._seconds, self._others = self._seconds + seconds, self._others + others
 
     def cores(self) -> float | None:
-        return max(0.0, self._others / self._seconds) if self._seconds >= SHORTEST_WINDOW_S else None
+        return max(0.0, self._others / self._seconds) if self._seconds >= SHORTEST_CPU_WINDOW_S else None
 
     @staticmethod
     def _read() -> tuple[float, float]:
@@ -82,7 +82,7 @@ class DeviceMeter:
 
     def __exit__(self, *_: object) -> None:
         (then, before), (now, after) = self._start, self._read()
-        is_readable = before is not None and after is not None and now - then >= SHORTEST_WINDOW_S
+        is_readable = before is not None and after is not None and now - then >= SHORTEST_ENERGY_WINDOW_S
         self._windows.append((after or 0) - (before or 0) if is_readable else None)
 
     def energy_mj(self) -> float | None:

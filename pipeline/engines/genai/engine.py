@@ -11,6 +11,7 @@ from pipeline.engines.base import Target, TextEngine
 from pipeline.engines.converters import converted, own_files, run_converter
 from pipeline.engines.decoder import Decoder
 from pipeline.engines.onnxruntime import OnnxRuntimeEngine
+from pipeline.engines.onnxruntime.package import load_cuda_libraries
 from pipeline.errors import UnavailableError, not_one_of
 from pipeline.files import read_json, write_json
 from pipeline.models.language import end_ids
@@ -98,6 +99,8 @@ class GenAiEngine(TextEngine):
     def open_decoder(self, model: Model, target: Target) -> Decoder:
         from pipeline.engines.genai.decoder import GenAiDecoder
 
+        if target.device.type is DeviceType.CUDA:
+            load_cuda_libraries()
         return GenAiDecoder(model.path, target)
 
 

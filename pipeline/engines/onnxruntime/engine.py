@@ -21,6 +21,7 @@ from pipeline.engines.onnxruntime import providers as ep
 from pipeline.engines.onnxruntime.package import (
     SWITCH_TO_GPU,
     import_runtime,
+    load_cuda_libraries,
     on_webgpu_adapter,
     require_webgpu,
     wheel_clash,
@@ -164,13 +165,15 @@ class OnnxRuntimeEngine(Engine):
         if CUDA not in import_runtime().get_available_providers():
             cause = no_cuda_because("This onnxruntime build has no CUDA provider", SWITCH_TO_GPU)
             raise UnavailableError(wheel_clash() or cause)
+        if missing := load_cuda_libraries():
+            raise UnavailableError(no_cuda_because(f"onnxruntime cannot load {', '.join(missing)}", SWITCH_TO_GPU))
         try:
             self._compute_on(device)
         except Exception as error:
             cause = f"onnxruntime cannot open {device}: {brief(error)}"
             asked = {provider.name for provider in ep.to_dispatches(self.providers)}
             fix = "Check device.index and the CUDA libraries"
-            fix += ", and that TensorRT's are in LD_LIBRARY_PATH" if TENSORRT in asked else ""
+            fix += ", and that TensorRT 10's are in LD_LIBRARY_PATH" if TENSORRT in asked else ""
             raise UnavailableError(wheel_clash() or no_cuda_because(cause, fix)) from error
         return nvidia_gpu_name(device.index)
 
@@ -219,7 +222,7 @@ class OnnxRuntimeEngine(Engine):
         ort, providers, kind = import_runtime(), self._providers(target), target.device.type
         names = [provider.name for provider in providers]
         if kind is DeviceType.CUDA:
-            ort.preload_dlls()
+            load_cuda_libraries()
         if TENSORRT in names and not self.uses_tf32(target):
             # TensorRT takes TF32 for fp32, and the provider has no option against it.
             os.environ[TF32_OVERRIDE] = "0"

@@ -3,9 +3,11 @@
 import functools
 import importlib.metadata
 import importlib.util
+import io
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from pipeline.devices import vulkan
@@ -27,6 +29,15 @@ def import_runtime() -> Any:
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+@functools.cache
+def load_cuda_libraries() -> list[str]:
+    """Load pip's CUDA libraries, which the system's loader does not find. Returns the names of those that failed."""
+    # It reports on standard output, where a command's JSON goes.
+    with redirect_stdout(io.StringIO()) as printed:
+        import_runtime().preload_dlls()
+    return re.findall(r"Failed to load (\S+):", printed.getvalue())
 
 
 def wheel_clash() -> str | None:
