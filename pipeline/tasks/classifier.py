@@ -115,7 +115,8 @@ class Classify(Task):
             return NamedScores(self._labels, self.top_k).expected(ranked)
         scores = [row[0]["score"] for row in ranked]
         said = [None if math.isclose(s, 0.5, rel_tol=TIED_WITHIN) else NO_AND_YES[s >= 0.5] for s in scores]
-        top = {"top_predictions": [name and [name] for name in said], "top_scores": [[score] for score in scores]}
+        names: list[Any] = [name and [name] for name in said]
+        top = {"top_predictions": names, "top_scores": [[score] for score in scores]}
         return {"prediction": said, "score": scores, **(top if self.top_k > 1 else {})}
 
     def _says_yes_or_no(self, scores: int) -> bool:

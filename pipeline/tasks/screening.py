@@ -70,7 +70,7 @@ class _Request:
             self._check_data(task)
 
     def check_auto(self, auto: AutoTask) -> None:
-        of_options, of_data = [], []
+        of_options, of_data = list[RequestError](), list[RequestError]()
         for kind in self._candidates():
             task = None
             try:

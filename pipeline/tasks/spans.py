@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from pipeline.build.build import Build
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import fixed_batch_of
-from pipeline.config.schema import COUNT_RULE, rule
+from pipeline.config.rules import rule
+from pipeline.config.schema import COUNT_RULE
 from pipeline.data.arrays import is_list, text_column
 from pipeline.data.dataset import Dataset
 from pipeline.data.formats import format_of
@@ -161,7 +162,7 @@ class SpanTask(Task):
         calls = self._windows.calls(graph, feeds)
         # A fixed batch may have more rows than there are windows.
         logits = (zip(windows, self.token_logits(graph.run(tensors)), strict=False) for windows, tensors in calls)
-        return self.answer(feeds, {"logits": self.joined(feeds[DOCUMENTS], chain.from_iterable(logits))})
+        return self.answer(feeds, {"logits": self.joined(list(feeds[DOCUMENTS]), chain.from_iterable(logits))})
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         return {"logits": outputs["logits"], DOCUMENTS: feeds[DOCUMENTS]}

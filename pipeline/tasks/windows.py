@@ -60,7 +60,7 @@ class Part(NamedTuple):
 
 def parts_of(tokenizer: "Tokenizer", order: Sequence[str]) -> tuple[Part, ...]:
     """What the tokenizer makes of one text or a pair, read off an example."""
-    example = tokenizer.encode(*["a 1"] * len(order))
+    example = tokenizer.encode("a 1", "a 1" if len(order) > 1 else None)
     tokens = zip(example.sequence_ids, example.type_ids, example.ids, strict=True)
     return tuple(
         Part(tuple(token[2] for token in run) if sequence is None else order[sequence], kind)

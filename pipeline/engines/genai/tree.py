@@ -89,9 +89,9 @@ class TreeScorer:
         past = kept + 1
         bias = np.full((len(tokens), past + len(tokens)), HIDDEN, np.float32)
         bias[:, 1:past] = 0
-        for own in map(np.array, places):
+        for branch in map(np.array, places):
             # The operator itself hides what comes later.
-            bias[own[:, None], past + own] = 0
+            bias[branch[:, None], past + branch] = 0
         feeds = {
             "input_ids": np.array([tokens]),
             "attention_mask": np.ones((1, past + len(tokens)), np.int64),
@@ -109,7 +109,7 @@ class TreeScorer:
 def _for_trees(model: onnx.ModelProto) -> bytes:
     """The graph with inputs for each token's position, for what it attends to, and for the places that give logits."""
     graph, types = model.graph, onnx.TensorProto
-    added = {
+    added: dict[str, tuple[int, Sequence[int | str]]] = {
         "position_ids": (types.INT64, ["batch_size", "sequence_length"]),
         "attention_bias": (types.FLOAT, [1, 1, "sequence_length", "total_sequence_length"]),
         "wanted": (types.INT64, ["wanted"]),
