@@ -107,8 +107,10 @@ def test_no_answer():
 @slow
 @pytest.mark.parametrize("engine", ["onnxruntime", "openvino", pytest.param("xla", marks=pytest.mark.thorough)])
 def test_on_other_engines(engine):
-    assert_tags_as_transformers(tagger("bert"), f"engine={engine}")
-    assert_answers_as_transformers(saved("distilbert", "ForQuestionAnswering", folder="other"), f"engine={engine}")
+    # XLA keeps the thread count of the first test in its process, and the others take the default.
+    given = f"engine={engine}", "threads=auto"
+    assert_tags_as_transformers(tagger("bert"), *given)
+    assert_answers_as_transformers(saved("distilbert", "ForQuestionAnswering", folder="other"), *given)
 
 
 @slow
