@@ -19,6 +19,12 @@ def architecture_of(config: Mapping[str, Any]) -> str:
     return str((config.get("architectures") or [""])[0])
 
 
+def labels_of(config: Mapping[str, Any]) -> list[str]:
+    """The classes' names, in order. transformers leaves them out of the file when they are its default two."""
+    labels = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+    return [str(labels[index]) for index in sorted(labels, key=int)]
+
+
 def architecture_in(folder: Path | None) -> str:
     return architecture_of(read_json_if_present(folder / "config.json")) if folder else ""
 

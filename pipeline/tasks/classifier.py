@@ -14,6 +14,7 @@ from pipeline.config.schema import COUNT_RULE
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
+from pipeline.models.language import labels_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks.base import Task
 from pipeline.tasks.pooling import sigmoid
@@ -67,11 +68,7 @@ class Classify(Task):
         self._read_classes(config, data)
 
     def _read_classes(self, config: Mapping[str, Any], data: Dataset | None) -> None:
-        # transformers leaves the labels out of the file when they are its default two.
-        labels = config.get("id2label") or {
-            n: f"LABEL_{n}" for n in range(config.get("num_labels", 2 if config else 0))
-        }
-        self._labels = [str(label) for _, label in sorted((int(index), label) for index, label in labels.items())]
+        self._labels = labels_of(config) if config else []
         self._problem = config.get("problem_type")
         if data and data.label_column and self._problem == "regression":
             raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")

@@ -13,7 +13,7 @@ from pipeline.data.arrays import records_column
 from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows, json_column, json_field
 from pipeline.errors import RequestError, UnsupportedError
-from pipeline.models.language import config_of
+from pipeline.models.language import config_of, labels_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import span_reference
 from pipeline.tasks.batches import Encoded
@@ -168,6 +168,4 @@ class ClassifyTokens(SpanTask):
 
 
 def _tags(config: Mapping[str, Any]) -> list[Tag]:
-    # transformers leaves the labels out of the file when they are its default two.
-    labels = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
-    return [Tag.of(str(labels[index])) for index in sorted(labels, key=int)]
+    return list(map(Tag.of, labels_of(config)))

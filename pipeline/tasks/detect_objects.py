@@ -16,7 +16,7 @@ from pipeline.data.rows import Rows
 from pipeline.devices.device import Device
 from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import processor_settings
-from pipeline.models.language import architecture_of, config_of
+from pipeline.models.language import architecture_of, config_of, labels_of
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part
@@ -73,9 +73,7 @@ class DetectObjects(ImageTask):
         if not _takes_pixels(model):
             inputs = ", ".join(spec.name for spec in model.inputs)
             raise UnsupportedError(f"A detector takes {PIXELS}, and {model.name} takes {inputs}. Use task=tensors.")
-        # transformers leaves the labels out of the file when they are its default two.
-        names = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
-        self._labels = [str(name) for _, name in sorted((int(index), name) for index, name in names.items())]
+        self._labels = labels_of(config)
         return self, with_part(model, Part.BOXES)
 
     def prepare(self, model: Model, data: Dataset | None) -> None:

@@ -47,14 +47,20 @@ class DecoderGraph(Graph):
         system: str | None = None,
         **options: Any,
     ) -> Iterator[Token]:
-        checked = self._with_own_stops(Options.of(max_new_tokens=max_new_tokens, **options))
+        checked = self._checked_options(max_new_tokens, options)
         chat = self.vocabulary.uses_chat(chat, system)
         try:
             ids = self.vocabulary.prompt_ids(prompt, chat, system)
-            require_room(len(ids), self.context)
+            self._require_fit(len(ids))
         except RequestError as problem:
             raise RequestError(f"Cannot use the prompt: {problem}.") from problem
         return self._tokens(ids, checked)
+
+    def _checked_options(self, max_new_tokens: int | None, given: dict[str, Any]) -> Options:
+        return self._with_own_stops(Options.of(max_new_tokens=max_new_tokens, **given))
+
+    def _require_fit(self, prompt_tokens: int) -> None:
+        require_room(prompt_tokens, self.context)
 
     def complete(self, prompts: Sequence[Sequence[int]], options: Options, numbers: Sequence[int]) -> list[Reply]:
         """Generate a batch of whole replies. The context must leave all prompts the same number of new tokens."""

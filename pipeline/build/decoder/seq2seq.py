@@ -14,9 +14,9 @@ from pipeline.generation.beams import BeamRules, Ids
 from pipeline.generation.logits import Logits
 from pipeline.generation.model_settings import in_force
 from pipeline.generation.options import Choose, Options, as_tuple, likeliest
-from pipeline.generation.reply import CONTEXT, LENGTH, Reply, Token
+from pipeline.generation.reply import CONTEXT, LENGTH, Reply
 from pipeline.generation.seq2seq import Seq2SeqSettings
-from pipeline.generation.vocabulary import Prompt, Vocabulary
+from pipeline.generation.vocabulary import Vocabulary
 
 
 def settings_of(vocabulary: Vocabulary) -> Seq2SeqSettings:
@@ -47,24 +47,14 @@ class Seq2SeqGraph(DecoderGraph):
 
     reply_limit: int
 
-    def generate(
-        self,
-        prompt: Prompt,
-        max_new_tokens: int | None = None,
-        *,
-        chat: bool | None = None,
-        system: str | None = None,
-        **options: Any,
-    ) -> Iterator[Token]:
-        words, search = self.vocabulary, settings_of(self.vocabulary)
+    def _checked_options(self, max_new_tokens: int | None, given: dict[str, Any]) -> Options:
+        search = settings_of(self.vocabulary)
         count = search.max_new_tokens if max_new_tokens is None else max_new_tokens
-        search.beams(checked := self._with_own_stops(Options.of(max_new_tokens=count, **options)))
-        chat = words.uses_chat(chat, system)
-        try:
-            require_positions(len(ids := words.prompt_ids(prompt, chat, system)), self.context)
-        except RequestError as problem:
-            raise RequestError(f"Cannot use the prompt: {problem}.") from problem
-        return self._tokens(ids, checked)
+        search.beams(checked := super()._checked_options(count, given))
+        return checked
+
+    def _require_fit(self, prompt_tokens: int) -> None:
+        require_positions(prompt_tokens, self.context)
 
     def complete(self, prompts: Sequence[Sequence[int]], options: Options, numbers: Sequence[int]) -> list[Reply]:
         replies, settings = super().complete(prompts, options, numbers), in_force(self.vocabulary.settings, options)

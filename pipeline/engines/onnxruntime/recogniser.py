@@ -38,9 +38,13 @@ def as_graphs(source: Model, target: Target) -> tuple[Model, bool]:
         write_graphs(source, target.precision, *recipe, decoder.with_name(ENCODER), decoder)
 
     model, cache_hit = converted(source, Format.ONNX, target.precision, ["whisper", GRAPHS_VERSION, recipe], write)
-    # Named, they travel with the build to a cluster's workers.
-    encoder = {file.name: file for file in model.path.parent.glob(f"{ENCODER}*")}
-    return replace(model, task_files={**model.task_files, **encoder}), cache_hit
+    return with_encoder_files(model), cache_hit
+
+
+def with_encoder_files(decoder: Model) -> Model:
+    """Named, they travel with the build to a cluster's workers."""
+    encoder = {file.name: file for file in decoder.path.parent.glob(f"{ENCODER}*")}
+    return replace(decoder, task_files={**decoder.task_files, **encoder})
 
 
 def encoder_of(decoder: Model) -> Model:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from pipeline.devices.cpu import cpu_flags, int8_overflows
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Target
 from pipeline.engines.converters import converted
-from pipeline.engines.onnxruntime.recogniser import ENCODER, MASKED
+from pipeline.engines.onnxruntime.recogniser import ENCODER, MASKED, with_encoder_files
 from pipeline.engines.onnxruntime.session import ONE_WEBGPU_CALLER, nodes_of, placement_of
 from pipeline.engines.seq2seq import Decoding, Integers, Seq2SeqDecoder, Sources, padded
 from pipeline.generation.logits import Logits
@@ -38,9 +37,7 @@ def as_seq2seq_graphs(source: Model, target: Target) -> tuple[Model, bool]:
         write_graphs(source, target.precision, levels, decoder.with_name(ENCODER), decoder)
 
     model, cache_hit = converted(source, Format.ONNX, target.precision, ["seq2seq", GRAPHS_VERSION, levels], write)
-    # Named, they travel with the build to a cluster's workers.
-    encoder = {file.name: file for file in model.path.parent.glob(f"{ENCODER}*")}
-    return replace(model, task_files={**model.task_files, **encoder}), cache_hit
+    return with_encoder_files(model), cache_hit
 
 
 class OnnxRuntimeSeq2Seq(Seq2SeqDecoder):
