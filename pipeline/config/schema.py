@@ -113,6 +113,8 @@ class PredictConfig:
     profile: bool = False
     #: The Ray cluster to join: HOST:PORT, or auto for the one that this machine is in. None starts one here.
     address: str | None = None
+    #: Whether to keep the results that `output` already has, and compute only the rest.
+    update: bool = False
 
 
 @dataclass

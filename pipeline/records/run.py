@@ -23,6 +23,8 @@ SAMPLES_NAME = "samples.json"
 ANSWERS_NAME = "answers.json"
 LOADGEN_FOLDER = "loadgen"
 PLOT_NAME = "load.html"
+STEPS_FOLDER = "steps"
+OPTIONAL_KEYS = ("error", "run_id", "ended", "workers", "cores", "scenario", "step", "steps", "label_counts")
 
 
 class Section(dict[str, Any]):
@@ -63,6 +65,8 @@ class RunRecord:
     error: Section | None = None
     id: str = field(default_factory=new_id)
     sweep_id: str | None = None
+    #: For one step of a chain: its `name`, and the `chain_id` of the run that it is part of.
+    step: Section = field(default_factory=Section)
     run_id: str | None = None
     started: str = field(default_factory=now)
     ended: str | None = None
@@ -74,6 +78,10 @@ class RunRecord:
     build: Section = field(default_factory=Section)
     stages: Section = field(default_factory=Section)
     metrics: Section = field(default_factory=Section)
+    #: How many rows of the output have each predicted label, where the task has a fixed set of them.
+    label_counts: Section = field(default_factory=Section)
+    #: For a chain, in order: each step's `name` and the main parts of its own record, which lies in `steps/NAME`.
+    steps: list[Section] = field(default_factory=list)
     #: The main figures of each timed process, which every interval is made from.
     processes: list[Section] = field(default_factory=list)
     #: What each of a cluster's workers did.
@@ -109,7 +117,7 @@ class RunRecord:
     def to_dict(self) -> dict[str, Any]:
         stored = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "folder"}
         stored["metrics"] = {key: value for key, value in self.metrics.items() if is_figure(value)}
-        absent = {key for key in ("error", "run_id", "ended", "workers", "cores", "scenario") if not stored[key]}
+        absent = {key for key in OPTIONAL_KEYS if not stored[key]}
         text = json.dumps({key: value for key, value in stored.items() if key not in absent}, default=_plain)
         # JSON has no infinity; a config that holds one keeps it as text.
         return dict(json.loads(text, parse_constant=str))
@@ -148,9 +156,9 @@ def is_figure(value: Any) -> bool:
 
 
 def find_records(root: Path, name: str = RECORD_NAME) -> list[Path]:
-    """Run folders at `root`, in it, or in a sweep's folder in it."""
-    found = (file for depth in ("", "*/", "*/*/") for file in root.glob(f"{depth}{name}"))
-    return sorted(file.parent for file in found)
+    """Run folders at `root`, in it, or in a sweep's folder in it. A chain's steps are parts of it, and no runs."""
+    found = {file.parent for depth in ("", "*/", "*/*/") for file in root.glob(f"{depth}{name}")}
+    return sorted(folder for folder in found if folder.parent.name != STEPS_FOLDER or folder.parent.parent not in found)
 
 
 def _plain(value: Any) -> Any:
