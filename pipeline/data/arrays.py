@@ -4,12 +4,13 @@ import functools
 import math
 from array import array as packed
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 
 def to_arrow(array: NDArray[Any]) -> pa.Array:
@@ -58,6 +59,28 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:
         shape.append(int(lengths[0]) if len(lengths) else 0)
         column = column.flatten()
     return None if column.null_count else np.asarray(column.to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def fixed_width(column: pa.Array | pa.ChunkedArray, dtype: DTypeLike) -> NDArray[Any]:
+    """A column of numbers or keys with no nulls. Arrow's own `to_numpy` would import pandas."""
+    size, chunks = np.dtype(dtype).itemsize, column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    parts = (np.frombuffer(part.buffers()[1], dtype, len(part), part.offset * size) for part in chunks if len(part))
+    return np.concatenate([np.empty(0, dtype), *parts])
+
+
+def as_mask(column: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
+    """A column of booleans with no nulls."""
+    return fixed_width(column.cast(pa.uint8()), np.bool_)
+
+
+def taken(table: pa.Table, positions: NDArray[Any]) -> pa.Table:
+    """The rows at these positions. One run of them is cut out with no copy, and so are types that `take` lacks."""
+    starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+    if len(starts) > 1:
+        with suppress(pa.ArrowNotImplementedError):
+            return table.take(to_arrow(positions))
+    runs = zip(positions[starts].tolist(), np.diff(starts, append=len(positions)).tolist(), strict=True)
+    return pa.concat_tables([table.slice(*run) for run in runs] or [table.slice(0, 0)])
 
 
 def is_list(kind: pa.DataType) -> bool:

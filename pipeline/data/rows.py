@@ -3,13 +3,16 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from pipeline.config.schema import DataConfig
+from pipeline.data.arrays import taken
 from pipeline.errors import RequestError
 
 T = TypeVar("T")
@@ -45,9 +48,30 @@ class Rows:
     origin: str | None = None
     #: Which of the data set's `shards` these rows are from.
     shard: int = 0
+    #: The `numbers` of rows that were picked from among others.
+    picked: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
+
+    @property
+    def numbers(self) -> NDArray[np.int64]:
+        """Each row's position in the user's input, for messages and seeds."""
+        return np.arange(self.first, self.first + len(self), dtype=np.int64) if self.picked is None else self.picked
+
+    def take(self, positions: NDArray[np.intp]) -> "Rows":
+        listed = positions.tolist()
+        problems = {new: self.problems[old] for new, old in enumerate(listed) if old in self.problems}
+        files = self.files and [self.files[position] for position in listed]
+        table = taken(self.table, positions)
+        return replace(self, table=table, problems=problems, files=files, picked=self.numbers[positions])
+
+    def slice(self, start: int, length: int) -> "Rows":
+        end = start + length
+        problems = {position - start: text for position, text in self.problems.items() if start <= position < end}
+        files, picked = self.files and self.files[start:end], None if self.picked is None else self.picked[start:end]
+        table = self.table.slice(start, length)
+        return replace(self, table=table, problems=problems, first=self.first + start, files=files, picked=picked)
 
     def values(self, column: str) -> list[Any]:
         values: list[Any] = self.table[column].to_pylist()
