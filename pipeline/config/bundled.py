@@ -27,6 +27,13 @@ def bundled_target(group: str, option: str) -> str:
 
 
 @functools.cache
+def default_settings(group: str) -> dict[str, Any]:
+    """What the file of the group's default option sets."""
+    option = next(entry[group] for entry in _read("config")["defaults"] if isinstance(entry, dict) and group in entry)
+    return {key: value for key, value in _read(f"{group}/{option}").items() if key != "defaults"}
+
+
+@functools.cache
 def task_keys() -> dict[str, list[str]]:
     """The options of each bundled task, as its YAML file lists them. `auto` takes those of all."""
     names = sorted(file.stem for file in (BUNDLED / "task").glob("*.yaml") if file.stem != "auto")

@@ -1,24 +1,24 @@
 """Check a composed config beyond its types, and hand it over as plain data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue
 
-from pipeline.config.bundled import bundled_options, task_keys
 from pipeline.config.explain import unknown_key
-from pipeline.config.old_names import is_unset
-from pipeline.config.quoting import literal
 from pipeline.config.rules import check_fields, unquoted
 from pipeline.config.schema import GROUP_SCHEMAS, RunConfig
+from pipeline.config.sections import check_engine_options, check_section, own_options, resolved, without_schema
+from pipeline.config.step_check import checked_steps, refuse_beside_steps
 from pipeline.config.targets import stage_order
-from pipeline.errors import RequestError, nearest, suggest
+from pipeline.errors import RequestError, nearest
 
 
 def checked(config: DictConfig, engine_names: Collection[str] | None = None) -> dict[str, Any]:
-    plain = {str(key): _resolved(config, str(key)) for key in config if key != "hydra"}
+    if config.get("steps"):
+        refuse_beside_steps(config)
+    plain = {str(key): resolved(config, str(key)) for key in config if key != "hydra"}
     for group in GROUP_SCHEMAS:
         if not isinstance(plain.get(group), dict):
             raise RequestError(
@@ -28,69 +28,21 @@ def checked(config: DictConfig, engine_names: Collection[str] | None = None) -> 
     own = [field.name for field in fields(RunConfig)]
     for key in plain:
         # A top-level key added with `+` is the user's own, unless it looks like a slip.
-        if key not in own and nearest(key, own, cutoff=0.8):
+        meant = key not in own and nearest(key, own, cutoff=0.8)
+        if meant and (meant != "steps" or isinstance(plain[key], dict)):
             raise unknown_key(key, own)
     check_fields(RunConfig, plain := unquoted(RunConfig, plain))
     for key in own:
         schema = OmegaConf.get_type(config, key) if isinstance(plain.get(key), dict) else None
         if schema and is_dataclass(schema):
             plain[key] = unquoted(schema, plain[key])
-            _check_section(schema, plain[key], key)
+            check_section(schema, plain[key], key)
         elif key in GROUP_SCHEMAS:
-            plain[key] = _without_schema(key, plain[key])
-    plain["task"] = _own_options(plain["task"])
-    for name, options in plain["engine_options"].items():
-        if engine_names is not None and name not in engine_names:
-            raise RequestError(f"engine_options names the unknown engine '{name}'. {suggest(name, engine_names)}")
-        if not isinstance(options, dict):
-            raise RequestError(f"engine_options.{name} is a mapping. Write engine_options.{name}.OPTION=VALUE.")
+            plain[key] = without_schema(key, plain[key])
+    plain["task"] = own_options(plain["task"])
+    check_engine_options(plain["engine_options"], engine_names)
     stage_order(plain["stages"])
+    # Only a chain has the key.
+    if steps := plain.pop("steps", None):
+        plain["steps"] = checked_steps(steps, plain, engine_names)
     return plain
-
-
-def _resolved(config: DictConfig, key: str) -> Any:
-    try:
-        if not OmegaConf.is_config(value := config[key]):
-            return value
-        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise RequestError(f"{error.full_key} is required here. Add {error.full_key}=...") from error
-
-
-def _check_section(schema: type, values: Mapping[str, Any], section: str) -> None:
-    known = [field.name for field in fields(schema)]
-    # A plug-in may borrow a bundled schema and add keys for its own class.
-    if str(values.get("_target_", "pipeline.")).startswith("pipeline."):
-        for key in values:
-            if key not in known:
-                raise unknown_key(f"{section}.{key}", [f"{section}.{name}" for name in known])
-    check_fields(schema, values, f"{section}.")
-
-
-def _own_options(task: dict[str, Any]) -> dict[str, Any]:
-    """The task's own options: a bundled one takes only the keys in its YAML file. Another's key is dropped if unset."""
-    if (name := bundled_options("task").get(task["_target_"])) is None:
-        return task
-    known, every = ["_target_", *task_keys()[name]], task_keys()["auto"]
-    for key, value in task.items():
-        if key not in known and not (key in every and is_unset(key, value)):
-            raise unknown_key(f"task.{key}", [f"task.{own}" for own in known])
-    return {key: value for key, value in task.items() if key in known}
-
-
-def _without_schema(group: str, values: dict[str, Any]) -> dict[str, Any]:
-    """The values of a user's group file that names no schema, with the defaults and checks of the one it means."""
-    schemas = GROUP_SCHEMAS[group].values()
-    meant = [schema for schema in schemas if getattr(schema, "_target_", None) == values.get("_target_")]
-    if not meant:
-        if "_target_" not in values:
-            example = "auto" if group in GROUP_SCHEMAS[group] else next(iter(GROUP_SCHEMAS[group]), "auto")
-            raise RequestError(
-                f"The {group} config names no class. Set its _target_, or start the file from a bundled one: "
-                f"`defaults: [{example}, _self_]`."
-            )
-        return values
-    typed = OmegaConf.create({group: OmegaConf.merge(OmegaConf.structured(meant[0]), literal(values))})
-    complete: dict[str, Any] = _resolved(typed, group)
-    _check_section(meant[0], complete, group)
-    return complete

@@ -73,6 +73,14 @@ class Composer:
         with as_current(composed := self.compose(overrides=overrides)):
             return checked(composed)
 
+    def names_steps(self, overrides: Sequence[str]) -> bool:
+        """Whether the config is a chain's. Composing it afterwards costs nothing more."""
+        self.loader.check_values = False
+        try:
+            return bool(self.compose(overrides=overrides).get("steps"))
+        finally:
+            self.loader.check_values = True
+
     @property
     def secrets(self) -> Secrets:
         """The secrets of the overrides, the environment and the configs that were shown."""

@@ -103,12 +103,18 @@ def _missing_file(error: MissingConfigException) -> RequestError:
     group, _, name = str(error.missing_cfg_file).rpartition("/")
     top, _, rest = str(error.missing_cfg_file).partition("/")
     if top == "model" and ("/" in rest or "." in rest):
-        return RequestError(
-            f"`model` picks a source or a preset, and '{rest}' is neither. "
-            f"Use 'model=hub model.repo={rest}' or 'model=files model.path={rest}'."
-        )
+        return unknown_option(top, rest, [])
     if group and error.options is not None:
-        options = [option for option in error.options if ":" not in option]
-        own = "" if nearest(name, options) else " Your own go in a folder given with --config-dir, and end in .yaml."
-        return RequestError(f"Unknown {group} '{name}'. {suggest(name, options)}{own}")
+        return unknown_option(group, name, error.options)
     return RequestError(f"Cannot find {error.missing_cfg_file}.yaml. Check the name and --config-dir.")
+
+
+def unknown_option(group: str, name: str, known: Iterable[str]) -> RequestError:
+    if group == "model" and ("/" in name or "." in name):
+        return RequestError(
+            f"`model` picks a source or a preset, and '{name}' is neither. "
+            f"Use 'model=hub model.repo={name}' or 'model=files model.path={name}'."
+        )
+    options = [option for option in known if ":" not in option]
+    own = "" if nearest(name, options) else " Your own go in a folder given with --config-dir, and end in .yaml."
+    return RequestError(f"Unknown {group} '{name}'. {suggest(name, options)}{own}")

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.config_repository import CachingConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -25,17 +27,22 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.config import BUNDLED
 from pipeline.config.bundled import task_keys
 from pipeline.config.check import checked
-from pipeline.config.explain import explain
+from pipeline.config.explain import explain, unknown_option
 from pipeline.config.old_names import GENERATION_OPTIONS, SHARED_OPTIONS
 from pipeline.config.overrides import ODD_ENTRY, key_in, prepare_value, without_secrets
 from pipeline.config.quoting import literal
 from pipeline.config.schema import GROUP_SCHEMAS, REQUIRED, DeviceConfig, RunConfig
 from pipeline.config.secrets import MASK, Vault, replace_secrets
+from pipeline.config.step_check import not_beside_steps
+from pipeline.config.step_drafts import is_step_override
+from pipeline.config.step_groups import expand_steps, only_group
 from pipeline.config.user_yaml import UserConfig, UserConfigSource
 from pipeline.errors import RequestError
 from pipeline.files import user_path
 
 INDEXED_DEVICE = re.compile(r"\b(cpu|cuda|metal|mps|vulkan|tpu|gpu):([0-9]+)\b")
+#: The flag of a config whose steps are spelt out.
+EXPANDED = "steps_expanded"
 
 
 class Loader(ConfigLoaderImpl):
@@ -47,6 +54,8 @@ class Loader(ConfigLoaderImpl):
         #: Whether configs are composed only to be printed, and so have their secrets masked.
         self.for_showing = False
         self._last: tuple[list[str | None], DictConfig] | None = None
+        #: The settings of the options that steps have named, by the search path, the group and the name.
+        self._options: dict[tuple[str, str, str], dict[str, Any]] = {}
         search_path = create_config_search_path(f"file://{BUNDLED}")
         if config_dir:
             if not config_dir.is_dir():
@@ -70,6 +79,8 @@ class Loader(ConfigLoaderImpl):
                     f"{config_name}.yaml does not build on the bundled config. Start it with "
                     "`defaults: [config, _self_]`."
                 )
+            if config_name and run_mode is RunMode.RUN:
+                self._expand_steps(config, config_name, overrides)
             if self.for_showing:
                 _replace_secrets_in(config, self._masked)
             if not self.check_values:
@@ -96,10 +107,39 @@ class Loader(ConfigLoaderImpl):
             parsed = OverridesParser.create().parse_overrides(overrides)
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell=True)
             return self._last[1]
-        config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
+        # Hydra cannot set `model.revision` where `model` is still an option's name, so it sees no step's overrides.
+        of_steps = _step_overrides(overrides)
+        rest = [text for text in overrides if text not in {override.input_line for override in of_steps}]
+        config = super().load_configuration(config_name, rest, run_mode, *args, **kwargs)
+        if of_steps:
+            self.validate_sweep_overrides_legal(of_steps, run_mode, from_shell=True)
+            _note_overrides(config, overrides)
         if not self.check_values:
             self._last = ([config_name, *overrides], config)
         return config
+
+    def _expand_steps(self, config: DictConfig, config_name: str, overrides: list[str]) -> None:
+        if config._get_flag(EXPANDED) or not ((of_steps := _step_overrides(overrides)) or config.get("steps")):
+            return
+        repo = cache(lambda: self._parse_overrides_and_create_caching_repo(config_name, overrides)[1])
+        with as_current(config):
+            expand_steps(config, of_steps, partial(self._read_option, repo, str(config.hydra.searchpath)))
+        config._set_flag(EXPANDED, True)
+        if config.steps and (group := next((key for key in map(key_in, overrides) if key in ("model", "task")), None)):
+            raise not_beside_steps(group)
+
+    def _read_option(
+        self, repo: Callable[[], CachingConfigRepository], search_path: str, group: str, option: str
+    ) -> dict[str, Any]:
+        """An option's settings. Its file is composed alone, at a small part of the cost of a whole config."""
+        if group == "device" and (indexed := INDEXED_DEVICE.fullmatch(option)):
+            return {"type": indexed[1], "index": int(indexed[2])}
+        if (key := (search_path, group, option)) not in self._options:
+            if not repo().config_exists(path := f"{group}/{option}"):
+                raise unknown_option(group, option, repo().get_group_options(group))
+            defaults = create_defaults_list(repo(), path, [], prepend_hydra=False, skip_missing=False).defaults
+            self._options[key] = only_group(group, option, self._compose_config_from_defaults_list(defaults, repo()))
+        return self._options[key]
 
     def _process_config_searchpath(
         self, config_name: str | None, parsed_overrides: list[Override], repo: CachingConfigRepository
@@ -146,6 +186,19 @@ class Loader(ConfigLoaderImpl):
         """The mask. The vault takes the secret, so that its copies can be found."""
         self._vault.reference(secret)
         return REQUIRED if secret == REQUIRED else MASK
+
+
+def _step_overrides(overrides: Sequence[str]) -> list[Override]:
+    likely = [text for text in overrides if key_in(text).startswith("steps")]
+    return list(filter(is_step_override, OverridesParser.create().parse_overrides(likely))) if likely else []
+
+
+def _note_overrides(config: DictConfig, overrides: list[str]) -> None:
+    """Tell Hydra of all the job's overrides. Its sweepers and our records read them there."""
+    own = [each for each in OverridesParser.create().parse_overrides(overrides) if not each.is_hydra_override()]
+    job = config.hydra.job
+    config.hydra.overrides.task = [each.input_line for each in own]
+    job.override_dirname = get_overrides_dirname(own, **job.config.override_dirname)
 
 
 def _replace_secrets_in(config: DictConfig, stand_in: Callable[[Any], str]) -> None:

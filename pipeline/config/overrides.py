@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 
 from pipeline.config.quoting import to_override_value, with_texts_quoted
 from pipeline.config.secrets import Vault, replace_secrets
-from pipeline.config.text_keys import is_one_text, is_text
+from pipeline.config.text_keys import is_one_text, is_template, is_text
 from pipeline.config.yaml_limits import DEEPEST
 from pipeline.errors import RequestError
 
@@ -23,7 +23,7 @@ OPEN_MAPPING = re.compile(
 # Any task lets these pass, so that one command line can serve several tasks.
 UNSET_TASK_OPTION = re.compile(r"task\.(top_k=1|\w+=null)")
 # Names that are not ours to choose, such as the input `input.1` or `serving/x:0`.
-ODD_MAPPING = r"(?P<mapping>data\.(shapes|dtypes|inputs)|engine\S*\.config_entries)"
+ODD_MAPPING = r"(?P<mapping>(steps\.[^.]+\.)?(data\.(shapes|dtypes|inputs)|engine\S*\.config_entries))"
 ODD_ENTRY = re.compile(rf"{ODD_MAPPING}\.(?P<name>.*[.:/].*)")
 # One of several values: in quotes, a list, or else all up to the next comma.
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -56,7 +56,7 @@ def prepare_override(text: str, vault: Vault, sweeping: bool) -> str:
 def prepare_value(key: str, value: str, sweeping: bool) -> str:
     """The value in Hydra's grammar, such that a key that holds text gets the text that was typed."""
     # A template's commas are its own. Several templates each take Hydra's quotes.
-    if key == "task.template" and value != "null" and not all(quoted for quoted, _, _ in ITEM.findall(value)):
+    if is_template(key) and value != "null" and not all(quoted for quoted, _, _ in ITEM.findall(value)):
         return to_override_value(value)
     lenient = value if _parse(f"key={value}") else _quote_leniently(value, sweeping)
     found = _parsed(key, "key", lenient).value()

@@ -212,6 +212,8 @@ class RunConfig:
     objective: str = "latency_p50_ms"
     output_dir: str = "outputs"
     stages: dict[str, Any] = field(default_factory=dict)
+    #: A chain's steps, by name. Each takes some of the keys above, and `where`.
+    steps: Any = None
 
 
 MODEL_SCHEMAS: dict[str, type] = {"hub": HubConfig, "files": FilesConfig, "buffer": BufferConfig, "cache": CacheConfig}

@@ -28,6 +28,27 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The flat settings. A bundled `_target_` reads as the option that a user would type: `engine` is `torch`."""
+    steps = config.get("steps")
+    if not (isinstance(steps, Mapping) and all(isinstance(step, Mapping) for step in steps.values())):
+        steps = {}
+    # In a chain only the steps have a model and a task.
+    apart = ("steps", "model", "task") if steps else ()
+    settings = _flat({key: value for key, value in config.items() if key not in apart})
+    for name, step in steps.items():
+        settings |= {f"steps.{name}.{key}": value for key, value in _flat(step).items()}
+    # Configs from before job.update lack the key.
+    if settings.get("job.update") is False:
+        del settings["job.update"]
+    # Stored configs may spell out a top_k of 1 for a task that has no such option.
+    if settings.get("task.top_k") == 1 and "top_k" not in task_keys().get(settings.get("task", ""), ["top_k"]):
+        del settings["task.top_k"]
+    if predates_generation(config):
+        former = {k: v for k, v in FORMER_DEFAULTS.items() if k != "task.top_k" or settings.get("task") == "auto"}
+        return {key: value for key, value in settings.items() if former.get(key) != value}
+    return settings
+
+
+def _flat(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {}
     for key, value in leaves({key: value for key, value in config.items() if key not in BOOKKEEPING}):
         if key.endswith("._target_"):
@@ -35,10 +56,4 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
             value = bundled_options(key.partition(".")[0]).get(value, value)
         if key not in BOOKKEEPING and value not in (None, {}, []):
             settings[key] = value
-    # Stored configs may spell out a top_k of 1 for a task that has no such option.
-    if settings.get("task.top_k") == 1 and "top_k" not in task_keys().get(settings.get("task", ""), ["top_k"]):
-        del settings["task.top_k"]
-    if predates_generation(config):
-        former = {k: v for k, v in FORMER_DEFAULTS.items() if k != "task.top_k" or settings.get("task") == "auto"}
-        return {key: value for key, value in settings.items() if former.get(key) != value}
     return settings

@@ -16,9 +16,11 @@ TEXTS = re.compile(
 #: Lists of a user's own words, in which even `null` is one.
 WORD_LISTS = ("task.choices", "task.labels")
 #: Mappings whose own keys are names.
-NAMED_ENTRIES = ("data.shapes", "data.dtypes", "data.inputs", "tracking.tags", "stages")
-#: What leads up to a key where a sweep sets it, and an override's prefix.
-LEAD = re.compile(r"(sweep\.cases\.|hydra\.sweeper\.params\.)?[+~]*")
+NAMED_ENTRIES = ("data.shapes", "data.dtypes", "data.inputs", "tracking.tags", "stages", "steps", "where")
+#: What leads up to a key where a sweep or a step sets it, and an override's prefix.
+LEAD = re.compile(r"(sweep\.cases\.|hydra\.sweeper\.params\.)?[+~]*(?P<step>steps\.[^.]+\.)?")
+#: In a step, the name of a group's option.
+OPTION_NAMES = ("model.name", "task.name", "engine.name", "device.name")
 
 
 def is_one_text(key: str) -> bool:
@@ -33,11 +35,23 @@ def lists_words(key: str) -> bool:
     return _bare(key) in WORD_LISTS
 
 
+def names_entries(key: str) -> bool:
+    return _bare(key) in NAMED_ENTRIES
+
+
+def is_template(key: str) -> bool:
+    return _bare(key) == "task.template"
+
+
 def stays_text(key: str, typed: str, value: object) -> bool:
     """Whether the key takes `typed`, in place of the number or boolean `value` that it also spells."""
     if _bare(key).startswith("tracking.tags."):
         # MLflow stores a tag as text, so a number may stay one if it reads the same.
         return str(value) != typed
+    if (lead := LEAD.match(key)) and lead["step"]:
+        if _bare(key).startswith("where."):
+            return str(value).lower() != typed.lower()
+        return _bare(key) in OPTION_NAMES or is_text(key)
     return is_text(key)
 
 

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.text_keys import NAMED_ENTRIES, child_key, lists_words, stays_text
+from pipeline.config.text_keys import child_key, lists_words, names_entries, stays_text
 from pipeline.config.yaml_limits import check_shape
 from pipeline.errors import RequestError, brief
 
@@ -91,7 +91,7 @@ def _package(text: str) -> str | None:
 def _settled(tree: Any, key: str) -> Any:
     """The tree at `key`, with each `Scalar` as its value or its text."""
     if isinstance(tree, dict):
-        names = ((n.typed if key in NAMED_ENTRIES else n.value) if isinstance(n, Scalar) else n for n in tree)
+        names = ((n.typed if names_entries(key) else n.value) if isinstance(n, Scalar) else n for n in tree)
         return {name: _settled(child, child_key(key, name)) for name, child in zip(names, tree.values(), strict=True)}
     if isinstance(tree, list | tuple):
         return [each.typed if isinstance(each, Scalar) and lists_words(key) else _settled(each, key) for each in tree]

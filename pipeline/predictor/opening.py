@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pipeline.config.composer import Composer
 from pipeline.config.overrides import key_in
 from pipeline.config.secrets import Secrets
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, RequestError
 from pipeline.models.reader import PathLike
 from pipeline.predictor.context import RunContext, context_with
 
@@ -18,9 +18,13 @@ _COMPOSING = threading.Lock()
 def built_context(overrides: Sequence[str], config_dir: PathLike | None, config_name: str) -> RunContext:
     with _COMPOSING, Composer(overrides, config_dir, config_name) as composer:
         keys = set(map(key_in, composer.overrides))
-        config = composer.config(
-            [*["job=predict"] * ("job.on_error" in keys and "job" not in keys), *composer.overrides]
-        )
+        given = [*["job=predict"] * ("job.on_error" in keys and "job" not in keys), *composer.overrides]
+        if composer.names_steps(given):
+            raise RequestError(
+                "A Predictor runs one model, and this config has steps. Open a Predictor for each step, or run the "
+                "chain on a file with pipeline.run([..., 'job=predict'])."
+            )
+        config = composer.config(given)
     sys.path += [path for path in composer.import_paths if path not in sys.path]
     try:
         return context_with("build", config, for_callers_rows=True)
