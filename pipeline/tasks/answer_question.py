@@ -18,7 +18,7 @@ from pipeline.models.model import Arrays, Model
 from pipeline.tasks import span_reference
 from pipeline.tasks.answer_scores import AnswerScorer, check_answers
 from pipeline.tasks.base import TRUNCATED, Total
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.long_texts import Shortener
 from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.spans import SpanTask, ids_and_offsets, logits_of, passages, tidy_span
@@ -87,6 +87,9 @@ class AnswerQuestion(SpanTask):
         self.check_room(self._room - self._room // 2)
         marker = self._facts.special_tokens.get("cls_token")
         self._cls_id = self.encoder.whole_tokenizer.token_to_id(marker) if marker else None
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return self.encoder.row_content(rows)
 
     def encode(self, rows: Rows) -> Encoded:
         questions, contexts = (rows.texts(column, self.encoder.max_cell_bytes) for column in self.encoder.columns)

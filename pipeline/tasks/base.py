@@ -22,7 +22,7 @@ from pipeline.devices.device import Device
 from pipeline.engines.base import Engine
 from pipeline.errors import RequestError
 from pipeline.models.model import Arrays, Model
-from pipeline.tasks.batches import Batching, Encoded
+from pipeline.tasks.batches import Batching, Encoded, RowContent
 from pipeline.tasks.scoring import ClassScorer, Scorer
 from pipeline.tasks.workload import LoopWorkload, TuningHints, Workload, WorkloadRequest
 
@@ -165,6 +165,18 @@ class Task(ABC):
         """For the record, once prepared: the digest of the files that the data names, which its own does not cover."""
         return None
 
+    def row_content(self, rows: Rows) -> RowContent:
+        """All that `encode` reads of the rows, cheaply. Rows that are equal in it are computed once.
+
+        With nothing, or in a user's subclass that only inherits this, a row is known by all its columns and its file.
+        """
+        return []
+
+    @property
+    def is_seeded_by_row(self) -> bool:
+        """Whether a row's answer depends on its place in the input, `rows.numbers`, as a sampled reply does."""
+        return False
+
     @abstractmethod
     def encode(self, rows: Rows) -> Encoded: ...
 
@@ -254,6 +266,10 @@ class Task(ABC):
     def tuning_hints(self, model: Model, data: Dataset | None) -> TuningHints:
         """For `tune`. The task has been prepared only if there is data or it `times_whole_rows`."""
         return TuningHints()
+
+    def deciding_settings(self) -> dict[str, Any]:
+        """For an update: what decides its answers besides the model, its options and `row_content`, by name."""
+        return {}
 
     def identity(self) -> Any:
         """Everything besides the model and the data's own files that decides the answers."""

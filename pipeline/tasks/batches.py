@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from pipeline.devices.device import Device, DeviceType
 from pipeline.models.model import Arrays
 
 Positions = NDArray[np.intp]
+#: For each thing that is read of a row, its value in each row. A `Path` stands for that file's content.
+RowContent = list[Sequence[Any]]
 
 # On a CPU, a batch's activations should stay in the cache. An accelerator wants to be kept full.
 CPU_TOKEN_BUDGET = 256

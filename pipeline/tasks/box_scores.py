@@ -112,9 +112,9 @@ class BoxScorer(Scorer):
 
 def _cells(data: Dataset) -> Iterator[tuple[int, Any]]:
     for rows in data.windows():
-        for position, cell in enumerate(rows.values(data.label_column or "")):
+        for position, (number, cell) in enumerate(zip(rows.numbers, rows.values(data.label_column or ""), strict=True)):
             if position not in rows.problems:
-                yield rows.first + position + 1, cell
+                yield int(number) + 1, cell
 
 
 def _listed(cell: Any) -> list[dict[str, Any]] | None:

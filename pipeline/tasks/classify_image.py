@@ -12,7 +12,7 @@ from pipeline.models.image_processor import checked_processor
 from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Format, Model
 from pipeline.models.timm_config import class_count, class_names, is_timm, require_timm, timm_settings
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.classifier import Classify
 from pipeline.tasks.images import ImageEncoder, image_column
 from pipeline.tasks.pixels import channels_of
@@ -60,6 +60,9 @@ class ClassifyImage(Classify):
 
     def files_of(self, rows: Rows) -> list[Path]:
         return self.encoder.files.files_of(rows)
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return [self.encoder.files.sources(rows)]
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

@@ -12,7 +12,7 @@ from pipeline.models.end_token import is_end_token_classifier
 from pipeline.models.model import Model
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.classifier import Classify
 from pipeline.tasks.pairs import as_text_classifier, classifies_text, is_sequence_classifier
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder
@@ -54,6 +54,9 @@ class ClassifyText(Classify):
         if data:
             _check_columns(data)
         self.encoder = TextEncoder.of(model, data, self.max_length)
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return self.encoder.row_content(rows)
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

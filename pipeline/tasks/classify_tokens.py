@@ -16,7 +16,7 @@ from pipeline.errors import RequestError, UnsupportedError
 from pipeline.models.language import config_of, labels_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import span_reference
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.entities import Entity, Tag, entities_in, starts_by_kind, starts_by_prefix, starts_by_space
 from pipeline.tasks.entity_scores import EntityScorer, check_label_column, is_words
 from pipeline.tasks.scoring import Scorer
@@ -68,8 +68,9 @@ class ClassifyTokens(SpanTask):
         unknown = self._facts.special_tokens.get("unk_token")
         self._unknown_id = self.encoder.whole_tokenizer.token_to_id(unknown) if unknown else None
 
-    def encode(self, rows: Rows) -> Encoded:
-        (column,), documents = self.encoder.columns, []
+    def row_content(self, rows: Rows) -> RowContent:
+        """The texts, and the words of those that came as lists of them."""
+        (column,) = self.encoder.columns
         words = [cell if is_words(cell) else None for cell in rows.values(column)]
         source = rows
         if any(each is not None for each in words):
@@ -77,7 +78,10 @@ class ClassifyTokens(SpanTask):
                 cell if each is None else " ".join(each) for cell, each in zip(rows.values(column), words, strict=True)
             ]
             source = Rows(pa.table([json_column(cells)], schema=pa.schema([json_field(column)])), rows.problems)
-        texts = source.texts(column, self.encoder.max_cell_bytes)
+        return [source.texts(column, self.encoder.max_cell_bytes), words]
+
+    def encode(self, rows: Rows) -> Encoded:
+        (texts, words), documents = ClassifyTokens.row_content(self, rows), []
         for text, given, encoding in zip(texts, words, self.tokenised(texts), strict=True):
             ids, offsets = ids_and_offsets(encoding)
             windows = windows_over(len(ids), self._room, self.overlap_for(self._room))

@@ -22,7 +22,7 @@ from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
-from pipeline.tasks.batches import ROWS_PER_STREAM, Batching, Encoded
+from pipeline.tasks.batches import ROWS_PER_STREAM, Batching, Encoded, RowContent
 from pipeline.tasks.classifier import NamedScores
 from pipeline.tasks.hypotheses import HypothesisEncoder
 from pipeline.tasks.pairs import as_text_classifier, choosing, classifies_text, is_sequence_classifier
@@ -91,6 +91,9 @@ class ClassifyZeroShot(Task):
         pair = HypothesisEncoder.of(model, choosing([column] * 2, data), self.max_length, hypotheses=tuple(hypotheses))
         self.encoder = cast(HypothesisEncoder, replace(pair, columns=(column,)))
         self._pairs_per_row, self._weights = len(self.encoder.frames), model.weights
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return self.encoder.row_content(rows)
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

@@ -17,7 +17,7 @@ from pipeline.models.onnx_file import describe_onnx
 from pipeline.models.reader import with_part, with_torch_signature
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.chat_format import ChatFormat
 from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, why_bare_graph
 from pipeline.tasks.pooling import default_pooling, normalise, read_modules
@@ -115,6 +115,9 @@ class Embed(Task):
             # The first release read another output, so its saved rows must not serve.
             self.reads = PROJECTED
         self._hidden_tokens = self._prompt_length(tokenizer)
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return self.encoder.row_content(rows)
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

@@ -39,7 +39,7 @@ from pipeline.models.language import architecture_of, is_language_model, require
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.seq2seq import is_seq2seq, names_seq2seq
 from pipeline.tasks.base import RunFacts, Task, Total
-from pipeline.tasks.batches import Batching, Encoded, Positions
+from pipeline.tasks.batches import Batching, Encoded, Positions, RowContent
 from pipeline.tasks.choosing import choices_workload, chosen, compare_choices, with_choices
 from pipeline.tasks.forward_pass import why_one_forward_pass
 from pipeline.tasks.prompt_template import PromptTemplate
@@ -177,6 +177,10 @@ class Generate(Task):
         return replace(cast(DecoderBuild, build), context=self.context)
 
     @property
+    def is_seeded_by_row(self) -> bool:
+        return bool(self.temperature)
+
+    @property
     def options(self) -> Options:
         options = replace(self._options, seed=self.seed)
         if not self._json:
@@ -190,6 +194,11 @@ class Generate(Task):
 
     def named_files_sha256(self) -> str | None:
         return key_of(self.grammar) if self.grammar else None
+
+    def deciding_settings(self) -> dict[str, Any]:
+        """The schema counts by its content, wherever its file lies."""
+        schema = f"of the digest {key_of(self.grammar)[:12]}" if self.grammar else None
+        return {"task.json_schema": schema, "seed": self.seed if self.temperature else None}
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         self._vocabulary = vocabulary_of(model)
@@ -220,6 +229,9 @@ class Generate(Task):
             *["messages"] * has_altered_messages(data, self.column),
         ]
 
+    def row_content(self, rows: Rows) -> RowContent:
+        return [self._prompts(rows)]
+
     def encode(self, rows: Rows) -> Encoded:
         prompts = np.empty(len(rows), object)
         for position, prompt in enumerate(given := self._prompts(rows)):
@@ -234,11 +246,11 @@ class Generate(Task):
             return with_choices(self._choices, given, prompts, self._reply_room)
         is_check = isinstance(rows, _CheckRows)
         most = (self._check_options if is_check else self._options).max_new_tokens
-        counts = np.minimum(most, self._reply_room(lengths))
+        counts, numbers = np.minimum(most, self._reply_room(lengths)), rows.numbers
 
         def feeds(positions: Positions) -> Arrays:
             flag = {"is_check": np.ones(len(positions), bool)} if is_check else {}
-            return {"prompts": prompts[positions], "numbers": rows.first + positions, **flag}
+            return {"prompts": prompts[positions], "numbers": numbers[positions], **flag}
 
         return Encoded(lengths + counts, feeds, groups=counts.tolist())
 

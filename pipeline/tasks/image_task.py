@@ -10,7 +10,7 @@ from pipeline.data.rows import Rows
 from pipeline.models.image_processor import checked_processor
 from pipeline.models.model import Model
 from pipeline.tasks.base import Task
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.images import ImageEncoder
 from pipeline.tasks.pixels import channels_of
 
@@ -30,6 +30,9 @@ class ImageTask(Task):
 
     def files_of(self, rows: Rows) -> list[Path]:
         return self.encoder.files.files_of(rows)
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return [self.encoder.files.sources(rows)]
 
     def encode(self, rows: Rows) -> Encoded:
         return self.encoder.encode(rows)

@@ -41,7 +41,7 @@ def read_labels(data: Dataset, read: Callable[..., T], others: list[str], skip_u
                 if position not in rows.problems:
                     yield read(*cells)
             except LabelError as error:
-                problem = f"In row {rows.first + position + 1} of {data.path}, '{data.label_column}' {error}."
+                problem = f"In row {rows.numbers[position] + 1} of {data.path}, '{data.label_column}' {error}."
                 if skip_unknown is False:
                     fix = "Correct it, or set job.on_error=skip to leave such rows unscored."
                     raise RequestError(f"{problem} {fix}") from None

@@ -11,6 +11,7 @@ from pipeline.errors import RequestError
 from pipeline.files import read_json
 from pipeline.models.model import Model
 from pipeline.tasks.base import RunFacts, Task
+from pipeline.tasks.batches import RowContent
 from pipeline.tasks.clips import ClipReader
 from pipeline.tasks.excerpts import Excerpt, sound_excerpt
 from pipeline.tasks.scoring import Scorer
@@ -54,6 +55,9 @@ class ListeningTask(SpeechTask):
 
     def files_of(self, rows: Rows) -> Sequence[Path]:
         return self.reader.files_of(rows)
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return [self.reader.sources(rows)]
 
     def named_files_sha256(self) -> str | None:
         return self.recordings

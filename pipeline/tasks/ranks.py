@@ -109,8 +109,8 @@ def first_bad_grade(data: Dataset) -> str | None:
         for position, value in enumerate(rows.values(data.label_column)):
             if position not in rows.problems and _grade(value) is None and label_text(value) not in UNLABELLED:
                 return (
-                    f"Row {rows.first + position + 1} has the label '{str(value)[:80]}', and a grade of relevance is "
-                    f"a whole number from 0 to {HIGHEST_GRADE}."
+                    f"Row {rows.numbers[position] + 1} has the label '{str(value)[:80]}', and a grade of relevance "
+                    f"is a whole number from 0 to {HIGHEST_GRADE}."
                 )
     return None
 

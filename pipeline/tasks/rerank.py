@@ -18,7 +18,7 @@ from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import ranks, text_reference
 from pipeline.tasks.base import RunFacts, Task
-from pipeline.tasks.batches import Encoded
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.classify_text import ClassifyText
 from pipeline.tasks.cross_encoder import ACTIVATIONS, CrossEncoderFiles, is_cross_encoder, scores_in
 from pipeline.tasks.pairs import as_text_classifier, choosing, classifies_text, is_sequence_classifier
@@ -115,11 +115,19 @@ class Rerank(Task):
             raise lacking(model.path, f"processing_kwargs with {files.always_pads}", self.name)
         self.activation, self.group = stated.activation, data.group_column if data else None
 
+    def row_content(self, rows: Rows) -> RowContent:
+        # Which group a row is in decides only its rank, and that is never saved.
+        self._note_missing_groups(rows)
+        return self.encoder.row_content(rows)
+
     def encode(self, rows: Rows) -> Encoded:
+        self._note_missing_groups(rows)
+        return self.encoder.encode(rows)
+
+    def _note_missing_groups(self, rows: Rows) -> None:
         # Our own rows, for the checks, have no group.
         if self.group is not None and self.group in rows.table.column_names:
             ranks.group_keys(rows, self.group)
-        return self.encoder.encode(rows)
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         logits = np.asarray(outputs.get("logits", next(iter(outputs.values()))), np.float32)

@@ -54,9 +54,10 @@ def _read_labels(
         return None
     first_rows: dict[str, int] = {}
     for rows in data.windows():
+        numbers = rows.numbers.tolist()
         for position, value in enumerate(rows.values(column)):
             if position not in rows.problems:
-                first_rows.setdefault(label_text(value), rows.first + position + 1)
+                first_rows.setdefault(label_text(value), numbers[position] + 1)
     known = _classes_by_name(names)
     found = [label for label in first_rows if label in known or label not in UNLABELLED]
     if data.label_names:

@@ -22,7 +22,7 @@ from pipeline.speech.voice import LENGTHS, is_voice, voice_of
 from pipeline.speech.voice_audio import PAUSE_RULE, SPEED_RULE, Speech, VoiceOptions
 from pipeline.speech.voice_text import UnspeakableError, check_text, phonemes_of, phonemiser_version
 from pipeline.tasks.base import AUDIO_S, RowError, RunFacts, Task, Total
-from pipeline.tasks.batches import Batching, Encoded, Positions
+from pipeline.tasks.batches import Batching, Encoded, Positions, RowContent
 from pipeline.tasks.excerpts import Excerpt, text_excerpt
 from pipeline.tasks.given_tensors import why_tensors
 from pipeline.tasks.speech import SpeechTask
@@ -79,6 +79,9 @@ class Speak(SpeechTask):
         if others:
             raise RequestError("The task speak takes one column. Name just one in data.column.")
 
+    def row_content(self, rows: Rows) -> RowContent:
+        return [rows.texts(self.column, self._max_cell_bytes)]
+
     def encode(self, rows: Rows) -> Encoded:
         texts = rows.texts(self.column, self._max_cell_bytes)
         for position, text in enumerate(texts):
@@ -95,6 +98,9 @@ class Speak(SpeechTask):
                 raise RowError(str(problem)) from problem
 
         return Encoded(np.fromiter(map(len, texts), np.int64, len(texts)), feeds)
+
+    def deciding_settings(self) -> dict[str, Any]:
+        return {"seed": self.seed, "the version of piper-tts": phonemiser_version(self._voice)}
 
     def batching(self, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> Batching:
         # Padding would leak into the end of a shorter sentence, so each runs alone.

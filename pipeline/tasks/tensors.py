@@ -20,7 +20,8 @@ from pipeline.data.rows import AS_JSON, Rows
 from pipeline.errors import RequestError, brief, suggest
 from pipeline.models.model import Arrays, Model, TensorSpec
 from pipeline.tasks.base import Task
-from pipeline.tasks.batches import Encoded, Positions
+from pipeline.tasks.batches import Encoded, Positions, RowContent
+from pipeline.tasks.row_keys import cells_of
 
 # Plain values that count as one token against the budget of a batch.
 VALUES_PER_TOKEN = 256
@@ -70,6 +71,18 @@ class Tensors(Task):
     def hints(self, given: InputHints) -> InputHints:
         return replace(given, shapes={**self._seen, **given.shapes})
 
+    def row_content(self, rows: Rows) -> RowContent:
+        parts: RowContent = []
+        for columns in self.sources.values():
+            parts += [[len(columns)] * len(rows), *(cells_of(rows, column) for column in columns)]
+        texts = [part for part in parts if str in set(map(type, part))]
+        # Only a text with a mark in it reads otherwise, so other rows keep their keys once some row settles the mark.
+        marked = {
+            at for part in texts for at, cell in enumerate(part) if type(cell) is str and ("," in cell or "." in cell)
+        }
+        decimal = self._decimal_in(rows)
+        return [*parts, [decimal if at in marked else None for at in range(len(rows))]]
+
     def encode(self, rows: Rows) -> Encoded:
         values = {spec.name: self._input(spec, rows) for spec in self.specs}
 
@@ -115,8 +128,7 @@ class Tensors(Task):
 
     def _input(self, spec: TensorSpec, rows: Rows) -> NDArray[Any] | list[NDArray[Any]]:
         """One array for the window if that works; else one for each row, which finds the bad ones."""
-        columns = self.sources[spec.name]
-        decimal = self.decimal if isinstance(self.decimal, str) else self.decimal[rows.shard]
+        columns, decimal = self.sources[spec.name], self._decimal_in(rows)
         try:
             parts = [self._whole_column(spec, rows, column, decimal) for column in columns]
             return _shaped(spec, parts)
@@ -131,6 +143,9 @@ class Tensors(Task):
                 rows.problems.setdefault(position, brief(error))
                 made.append(np.zeros(0))
         return made
+
+    def _decimal_in(self, rows: Rows) -> str:
+        return self.decimal if isinstance(self.decimal, str) else self.decimal[rows.shard]
 
     def _whole_column(self, spec: TensorSpec, rows: Rows, name: str, decimal: str) -> NDArray[Any]:
         column = rows.table[name]
@@ -191,7 +206,7 @@ def _find_decimal(data: Dataset, columns: Sequence[str]) -> str | list[str]:
     files = [FileMarks(shard.reader.path.name, delimiter) for shard, delimiter in named] or [FileMarks(str(data.path))]
     for rows in data.windows() if columns else ():
         for column in () if files[rows.shard].settled else columns:
-            cells = enumerate(rows.values(column), start=rows.first)
+            cells = zip(rows.numbers.tolist(), rows.values(column), strict=True)
             files[rows.shard].see((row, value) for row, value in cells if isinstance(value, str))
         if files[-1].settled:
             break

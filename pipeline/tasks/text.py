@@ -18,7 +18,7 @@ from pipeline.files import read_json_if_present
 from pipeline.models.language import has_tokenizer
 from pipeline.models.model import NO_PAD_ID, Arrays, Format, Model, TensorSpec
 from pipeline.models.reader import with_task_files, with_torch_signature
-from pipeline.tasks.batches import Encoded, Positions
+from pipeline.tasks.batches import Encoded, Positions, RowContent
 from pipeline.tasks.chat_format import ChatFormat
 from pipeline.tasks.long_texts import Shortener, longest_uncut
 from pipeline.tasks.padding import harmless_pad_id
@@ -144,6 +144,9 @@ class TextEncoder:
         """The tokens of the prompt on its own, and whether the tokenizer added the last of them."""
         encoding = self._tokenizer(self.limit).encode(self.prompt, add_special_tokens=self.adds_special)
         return encoding.ids, any(encoding.special_tokens_mask[-1:])
+
+    def row_content(self, rows: Rows) -> RowContent:
+        return [rows.texts(column, self.max_cell_bytes) for column in self.columns]
 
     def encode(self, rows: Rows) -> Encoded:
         first, *second = [rows.texts(column, self.max_cell_bytes) for column in self.columns]

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 INT8_VERSION = 1
 RANKING_ROWS = 8
+#: The recipes that take their scales from rows of the data.
+CALIBRATED = ("static", "backbone")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
     recipe = choose_recipe(build)
     if gate.samples.origin == "data" and _has_backbone(build):
         recipe = Int8Recipe("backbone", int8_overflows(cpu_flags()))
-    gate.calibrated = recipe.kind in ("static", "backbone")
+    gate.calibrated = recipe.kind in CALIBRATED
 
     def keeping(kept: list[str]) -> Build:
         def write(source: Path, to: Path) -> None:

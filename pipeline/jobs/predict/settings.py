@@ -1,0 +1,196 @@
+"""All but the rows that decides a job's saved results. An update keeps results only while these stay the same.
+
+`Task.identity` and `Build.identity` will not do: they follow the data, and whatever the cache happens to hold.
+"""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import pipeline
+from pipeline.build.build import Build
+from pipeline.build.quantise.search import CALIBRATED
+from pipeline.cache.digest import as_values, file_digest, files_digest
+from pipeline.cache.store import key_of
+from pipeline.config.secrets import Secrets
+from pipeline.config.targets import stage_order
+from pipeline.models.model import TORCH_FORMATS
+from pipeline.predictor.context import RunContext
+from pipeline.tasks.base import Task
+from pipeline.tasks.scoring import Scorer
+
+Settings = Iterator[tuple[str, Any]]
+
+UNSET, LONGEST, DIGITS = "unset", 60, 12
+#: The folders of this package through which a row becomes a result.
+ANSWERING_CODE = ("build", "data", "engines", "generation", "models", "predictor", "speech", "tasks")
+#: What reads each kind of input, and what runs or exports a torch model.
+READERS = {"tables": ("tokenizers",), "images": ("pillow",), "audio": ("av",)}
+TORCH_LIBRARIES = ("torch", "transformers")
+#: Attributes of the bundled tasks that describe the whole input. Each row's key covers its own share.
+OF_THE_INPUT = ("images", "recordings", "corrected")
+#: Raising one of these lets more rows run, and changes no result.
+LIMITS = ("data.max_pixels", "data.max_cell_bytes")
+FLOAT_LAYERS, CALIBRATION, INT8_FILE = "int8's layers in float", "int8's calibration", "build.int8.file"
+FIXED_BUILD = (
+    f". For a build that stays, run the file that result.json names in {INT8_FILE}: see Updates in docs/precision.md"
+)
+
+
+def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None = None) -> dict[str, str]:
+    """Short texts with no secret in them, by the names that a user knows. The likeliest causes come first."""
+    model, build, secrets = context.model, context.build, Secrets.found_in(context.config)
+    has_plain_scorer = scorer is not None and type(scorer).columns is Scorer.columns
+    found = [
+        ("model", f"{Path(model.name).name} ({key_of(model.sha256, model.corrections)[:DIGITS]})"),
+        ("task", task.name),
+        *_of_task(task),
+        *_of_build(build),
+        *_of_data(context, task),
+        # Some scorers save a column of their own with each result.
+        ("data.label", "set" if context.config.data.label is not None and not has_plain_scorer else None),
+        ("TF32", context.record.engine.get("tf32")),
+        *_of_code(context, task),
+        *_of_int8(build),
+    ]
+    return {name: _shown(name, value, secrets) for name, value in found if value is not None}
+
+
+def why_not_reusable(before: Mapping[str, str], now: Mapping[str, str]) -> str | None:
+    """A clause about the first setting that differs, or None if the earlier results serve."""
+    for name in {**now, **before}:
+        was, is_now = before.get(name, UNSET), now.get(name, UNSET)
+        if before.get(name) == now.get(name) or (name in LIMITS and _was_raised(was, is_now)):
+            continue
+        if name.endswith(FLOAT_LAYERS):
+            return f"the gate keeps other layers of the int8 build in float for this input{FIXED_BUILD}"
+        if name.endswith(CALIBRATION):
+            return f"the int8 build was calibrated on other rows{FIXED_BUILD}"
+        return f"{name} was {was}, and is {is_now}"
+    return None
+
+
+def _was_raised(was: str, is_now: str) -> bool:
+    return was.isdecimal() and is_now.isdecimal() and int(was) < int(is_now)
+
+
+def _of_task(task: Task) -> Settings:
+    values = {option.name: getattr(task, option.name) for option in fields(task)} if _is_ours(task) else {}  # type: ignore[arg-type]
+    if type(task).identity is not Task.identity:
+        values["identity()"] = task.identity()
+    elif not _is_ours(task):
+        inherited = [name for name in OF_THE_INPUT if any(map(_is_ours_task, type(task).__mro__))]
+        values = {name: value for name, value in task.identity()[1].items() if name not in inherited}
+    named = {f"task.{name}": value for name, value in values.items()}
+    yield from (named | task.deciding_settings()).items()
+
+
+def _of_build(build: Build) -> Settings:
+    engine = build.engine
+    yield "engine", engine.name
+    yield "precision", build.target.precision
+    yield "device", str(build.target.device.type)
+    yield f"the version of {engine.name}", engine.version()
+    yield from ((f"engine.options.{name}", value) for name, value in engine.options.items())
+    yield "engine.providers", list(engine.providers) or None
+    if not _is_ours(engine):
+        others = vars(engine).keys() - {"options", "providers", "strict"}
+        yield from ((f"engine.{name}", getattr(engine, name)) for name in sorted(others))
+    yield from ((f"the build's {name}", value) for name, value in build.limits().items())
+
+
+def _of_data(context: RunContext, task: Task) -> Settings:
+    """The settings for reading a file are left out: they decide a row's content, and so its key."""
+    data = context.config.data
+    # For an input that the model leaves open, the first row decides the shape that all must have.
+    yield "data.shapes", dict(context.hints.shapes) or None
+    yield "data.dtypes", dict(data.dtypes) or None
+    yield "data.gaps_as_nan", data.gaps_as_nan or None
+    if task.wants() == "images" or not _is_ours(task):
+        yield "data.max_pixels", data.max_pixels
+    if not _is_ours(task):
+        yield "data.max_cell_bytes", data.max_cell_bytes
+        yield from ((f"data.{key}", data[key] or None) for key in ("column", "inputs", "group", "decimal"))
+
+
+def _of_code(context: RunContext, task: Task) -> Settings:
+    root = Path(pipeline.__file__).parent
+    files = {str(file.relative_to(root)): file for name in ANSWERING_CODE for file in (root / name).rglob("*.py")}
+    # A checkout's code changes far more often than its version.
+    yield "the version of inference-pipeline", f"{_version('inference-pipeline')} ({files_digest(files)[:DIGITS]})"
+    is_torch = context.model.format in TORCH_FORMATS
+    for library in (*READERS.get(task.wants() or "", ()), *TORCH_LIBRARIES * is_torch):
+        yield f"the version of {library}", _version(library)
+    for kind in (*type(task).__mro__, *type(context.build.engine).__mro__):
+        if kind.__module__.partition(".")[0] not in ("pipeline", "abc", "builtins", "typing"):
+            with suppress(TypeError, OSError):
+                yield f"the code in {kind.__module__}", file_digest(Path(inspect.getfile(kind)))[:DIGITS]
+    # A user's stage may have replaced the build with any other.
+    if any(not stage["_target_"].startswith("pipeline.") for stage in stage_order(context.config.stages).values()):
+        yield "the build after your own stages", key_of(as_values(context.build.identity()))[:DIGITS]
+
+
+def _of_int8(build: Build, prefix: str = "") -> Settings:
+    """What the search and the calibration made of the data."""
+    if int8 := build.notes.get("int8"):
+        yield f"{prefix}int8's recipe", int8["recipe"] + ", 7 bits" * int8["reduced_range"]
+        if int8["recipe"] in CALIBRATED:
+            files = {file.name: file for file in build.model.path.parent.glob("*.onnx*")}
+            yield prefix + CALIBRATION, files_digest(files)[:DIGITS]
+        yield prefix + FLOAT_LAYERS, sorted(int8["float_layers"])
+    for name, part in build.parts.items():
+        yield from _of_int8(part, f"{name}: ")
+
+
+def _shown(name: str, value: Any, secrets: Secrets) -> str:
+    """The value as a short text. If that leaves anything out, a digest of the whole follows."""
+    key, plain = name.rpartition(".")[2], as_values(value)
+    whole, masked = (_as_text(each) for each in (plain, secrets.mask_config({key: plain})[key]))
+    if masked != whole:
+        # A quick digest would let a short password be guessed.
+        digest = hashlib.scrypt(whole.encode(errors="replace"), salt=name.encode(), n=2**14, r=8, p=1).hex()
+    elif len(whole) > LONGEST:
+        digest = key_of(whole)
+    else:
+        return whole
+    return f"{masked[: LONGEST // 2]}... ({digest[:DIGITS]})"
+
+
+def _as_text(value: Any) -> str:
+    """Plain words stay bare. Any other text is quoted, so that "1" and 1 differ."""
+    if isinstance(value, str) and value.isprintable() and value == value.strip() and value:
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    try:
+        return json.dumps(value, default=_unlisted)
+    except TypeError:
+        # A mapping whose keys are tuples.
+        return ascii(value)
+
+
+def _unlisted(value: Any) -> Any:
+    """A set's order differs from process to process."""
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+
+
+def _is_ours(instance: object) -> bool:
+    return type(instance).__module__.startswith("pipeline.")
+
+
+def _is_ours_task(kind: type) -> bool:
+    return kind is not Task and kind.__module__.startswith("pipeline.")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
