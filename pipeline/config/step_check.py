@@ -76,9 +76,7 @@ def _check_names(names: list[str]) -> None:
                 "Start with a letter, and use up to 64 of A-Z, a-z, 0-9, _ and -."
             )
         if is_secret(name, "text"):
-            raise RequestError(
-                f"A step cannot be called '{name}', since that key marks a secret. Rename it."
-            )
+            raise RequestError(f"A step cannot be called '{name}', since that key marks a secret. Rename it.")
         if (other := seen.setdefault(name.lower(), name)) != name:
             raise RequestError(f"The steps '{other}' and '{name}' differ only by case. Rename one.")
 
