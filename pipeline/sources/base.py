@@ -32,7 +32,16 @@ class Source(ABC):
     @abstractmethod
     def load(self) -> Model: ...
 
+    def preview(self) -> Preview | None:
+        """The model as far as it can be seen without its weights."""
+        return None
+
     def _read_screened(self, layout: Layout, trust: bool, **provenance: Any) -> Model:
-        if self.screen and layout.format in (Format.TRANSFORMERS, Format.GGUF):
-            self.screen(Preview(provenance.get("name", layout.entry.name), layout.format, layout.root))
+        if self.screen and (preview := preview_of(layout, provenance.get("name"))):
+            self.screen(preview)
         return read_layout(layout, trust, **provenance)
+
+
+def preview_of(layout: Layout, name: str | None = None) -> Preview | None:
+    is_shown = layout.format in (Format.TRANSFORMERS, Format.GGUF)
+    return Preview(name or layout.entry.name, layout.format, layout.root) if is_shown else None

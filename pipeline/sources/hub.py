@@ -32,26 +32,40 @@ UNREAD_ORIGIN = (
 
 class HubSource(HubConfig, Source):
     def load(self) -> Model:
-        repository = Repository(self.repo, self.revision, self.token, self.refresh)
+        repository, entry = self._locate()
         names = repository.sizes
-        if self.file and self.file not in names:
-            models = [name for name in names if is_model_file(name) or name in TRANSFORMERS_WEIGHTS]
-            raise RequestError(f"{self.repo} has no file '{self.file}'. {suggest(self.file, models)}")
-        entry = self.file or choose_entry(names, self.repo, "model.file")
-        name = f"{self.repo}/{self.file}" if self.file else self.repo
-        if self.screen and entry in TRANSFORMERS_WEIGHTS and "config.json" in names:
-            small = [each for each in ("config.json", "modules.json") if each in names]
-            self.screen(Preview(name, Format.TRANSFORMERS, repository.fetch(small)))
-        elif self.screen and entry.endswith(".gguf"):
-            self.screen(Preview(name, Format.GGUF, repository.folder))
+        if self.screen and (preview := self._preview(repository, entry)):
+            self.screen(preview)
         folder = repository.fetch([entry, *asset_names(names), *matching(names, self.task_files, entry)])
         further = [posixpath.join(posixpath.dirname(entry), name) for name in companions(folder / entry)]
         if entry in TRANSFORMERS_WEIGHTS and self.trust and has_own_code(folder):
             further += [name for name in names if name.endswith(".py")]
         repository.fetch([name for name in further if name in names])
-        model = read_model(folder / entry, self.trust, source="hub", name=name, revision=folder.name)
+        model = read_model(folder / entry, self.trust, source="hub", name=self._name, revision=folder.name)
         origin = self._origin(folder) if model.format is Format.ONNX and "modules.json" not in names else None
         return with_side_files(model, "origin", origin) if origin else model
+
+    def preview(self) -> Preview | None:
+        return self._preview(*self._locate())
+
+    @property
+    def _name(self) -> str:
+        return f"{self.repo}/{self.file}" if self.file else self.repo
+
+    def _locate(self) -> tuple["Repository", str]:
+        """The repository, and its file that holds the model."""
+        repository = Repository(self.repo, self.revision, self.token, self.refresh)
+        names = repository.sizes
+        if self.file and self.file not in names:
+            models = [name for name in names if is_model_file(name) or name in TRANSFORMERS_WEIGHTS]
+            raise RequestError(f"{self.repo} has no file '{self.file}'. {suggest(self.file, models)}")
+        return repository, self.file or choose_entry(names, self.repo, "model.file")
+
+    def _preview(self, repository: "Repository", entry: str) -> Preview | None:
+        if entry in TRANSFORMERS_WEIGHTS and "config.json" in repository.sizes:
+            small = [each for each in ("config.json", "modules.json") if each in repository.sizes]
+            return Preview(self._name, Format.TRANSFORMERS, repository.fetch(small))
+        return Preview(self._name, Format.GGUF, repository.folder) if entry.endswith(".gguf") else None
 
     def _origin(self, folder: Path) -> Path | None:
         """The pooling files of an export's source. Exports drop the pooling and length limit, but name that source."""

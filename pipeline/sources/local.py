@@ -10,21 +10,30 @@ from pipeline.config.schema import BufferConfig, CacheConfig, FilesConfig
 from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.models import named
-from pipeline.models.layout import locate
+from pipeline.models.layout import Layout, locate
 from pipeline.models.model import Model
 from pipeline.models.reader import read_model
-from pipeline.sources.base import Source
+from pipeline.sources.base import Preview, Source, preview_of
 
 
 class FilesSource(FilesConfig, Source):
     def load(self) -> Model:
+        return self._read_screened(self._layout(), self.trust)
+
+    def preview(self) -> Preview | None:
+        return preview_of(self._layout())
+
+    def _layout(self) -> Layout:
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
-        return self._read_screened(locate([user_path(path) for path in paths]), self.trust)
+        return locate([user_path(path) for path in paths])
 
 
 class CacheSource(CacheConfig, Source):
     def load(self) -> Model:
         return self._read_screened(named.get(self.name).layout(), self.trust, source="cache", name=self.name)
+
+    def preview(self) -> Preview | None:
+        return preview_of(named.get(self.name).layout(), self.name)
 
 
 class BufferSource(BufferConfig, Source):

@@ -6,10 +6,12 @@ run refuses it.
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.config.schema import PredictConfig
+from pipeline.data.arrays import is_list
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
@@ -19,6 +21,7 @@ from pipeline.models.timm_config import is_timm
 from pipeline.sources.base import Preview
 from pipeline.tasks.auto import AutoTask
 from pipeline.tasks.base import RunFacts, Task, check_group
+from pipeline.tasks.given_tensors import why_tensors
 from pipeline.tasks.table import TASKS, bundled_tasks
 from pipeline.tasks.tensors import Tensors
 
@@ -28,6 +31,8 @@ STRICT = ("transcribe", "speak", "generate")
 HEADS = {"classify_tokens": "ForTokenClassification", "answer_question": "ForQuestionAnswering"}
 #: The tasks whose `scorer` needs no more than their options and `check_data`.
 SCORED_UNPREPARED = ("classify_text", "classify_image", "classify_zero_shot", "generate", "rerank")
+#: The columns for which `task=auto` runs a model on tensors.
+TENSOR_COLUMNS = ("input_ids", "attention_mask", "pixel_values", "input_features", "input_values")
 NO_TASK = (
     "No task answers with this kind of model. Name another model, give task=tensors a column for each of its inputs, "
     "or write a task of your own. For a text model's hidden states, set task=embed."
@@ -52,6 +57,21 @@ def screen(task: Task | AutoTask, run: RunFacts, model: Preview) -> None:
             request.check_auto(task)
     except RequestError as error:
         raise type(error)(f"{error}\n{_findings(model, config, suited, run.data)}") from None
+
+
+def foreseen_task(task: Task | AutoTask, run: RunFacts, model: Preview) -> Task | None:
+    """For a request that passed `screen`, the bundled task that will run, if only one can. It has checked the data."""
+    config = model.config()
+    request = _Request(config, _suited(model, config), run.data, needs_every_label=False)
+    if isinstance(task, Task):
+        return task if _is_ours(type(task)) else None
+    if type(task) is not AutoTask or run.data is None or why_tensors(run, TENSOR_COLUMNS):
+        return None
+    if any(is_list(run.data.schema.field(name).type) for name in run.data.chosen_columns):
+        # A model of images or audio would be run on that column as tensors.
+        request = replace(request, suited=[kind for kind in request.suited if kind.wants() == "tables"])
+    possible = request.accepting(task)
+    return possible[0] if len(possible) == 1 and not isinstance(possible[0], Tensors) else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +101,15 @@ class _Request:
                 return
         # A task that takes the options is the one that was meant.
         raise next(iter(of_data + of_options), UnsupportedError(NO_TASK))
+
+    def accepting(self, auto: AutoTask) -> list[Task]:
+        """The tasks that take the options and the data."""
+        tasks = []
+        for kind in self._candidates():
+            with suppress(RequestError):
+                self._check_data(task := auto.make(kind))
+                tasks.append(task)
+        return tasks
 
     def _needs_to_suit(self, task: str) -> bool:
         # A repository's own class may have any name.
