@@ -71,8 +71,8 @@ class _Styles:
 
     def trace(self, points: Sequence[tuple[Row, float, float]], mode: str) -> Chart:
         rows, x, y = zip(*points, strict=True)
-        style = {"name": _text(self.series(rows[0])), "marker": self.marker(rows[0]), "mode": mode}
-        hover = {"hovertext": [_hover(row.name) for row in rows], "hoverinfo": "text+x+y"}
+        style = {"name": label_text(self.series(rows[0])), "marker": self.marker(rows[0]), "mode": mode}
+        hover = {"hovertext": [hover_text(row.name) for row in rows], "hoverinfo": "text+x+y"}
         return {"type": "scatter", "x": x, "y": y, **style, **hover}
 
 
@@ -90,7 +90,7 @@ def _front(rows: Sequence[Row], styles: _Styles) -> Chart:
         data.append({"x": x, "y": y, "name": "Pareto front", "showlegend": number == 0, **line, **rings})
     reading = "Up and to the left is better. No run beats a ringed one on both."
     note = reading if data else "Only benchmarks have latency."
-    return _chart("Latency against throughput", note, data, _axis("p50 latency, ms", log=True), RATE_AXIS)
+    return chart("Latency against throughput", note, data, axis("p50 latency, ms", log=True), RATE_AXIS)
 
 
 def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
@@ -107,8 +107,8 @@ def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
         title = {"agreement": f"agreement with the source: {what}", "cosine": "mean cosine with the source"}[key]
         note = "As the gate measured it. A model that ran unconverted is its own source, at 1."
     points = [(row, row.run.metrics[THROUGHPUT], round(v, 5)) for row, v in zip(timed, values, strict=True)]
-    vertical = _axis(title) | ({"range": [0.99, 1.001]} if min(values, default=0) > 0.9999 else {})
-    return _chart("Speed against quality", note, styles.points(points), RATE_AXIS, vertical)
+    vertical = axis(title) | ({"range": [0.99, 1.001]} if min(values, default=0) > 0.9999 else {})
+    return chart("Speed against quality", note, styles.points(points), RATE_AXIS, vertical)
 
 
 def _speech(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
@@ -116,9 +116,9 @@ def _speech(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
         points = [(row, row.run.metrics[AUDIO_RATE], round(error, 5)) for row, error in errors]
         # With room below, a point at no errors is not cut in half by the axis.
         top = 1.15 * max([0.01, *(error for _, error in errors)])
-        vertical = _axis(name) | {"tickformat": ".1%", "hoverformat": ".2%", "range": [-0.04 * top, top]}
+        vertical = axis(name) | {"tickformat": ".1%", "hoverformat": ".2%", "range": [-0.04 * top, top]}
         note = f"Down and to the right is better. {note}"
-        return [_chart(title, note, styles.points(points), AUDIO_AXIS, vertical)] if points else []
+        return [chart(title, note, styles.points(points), AUDIO_AXIS, vertical)] if points else []
 
     if labelled := [(row, row.run.metrics.wer) for row in _having(rows, "wer")]:
         return against_rate("Speed against word errors", "Against the labels in the data.", labelled, "word error rate")
@@ -131,12 +131,12 @@ def _speech(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
 def _generation(rows: Sequence[Row], styles: _Styles) -> list[Chart]:
     def against_rate(title: str, metric: str, vertical: Chart) -> Chart:
         points = [(row, row.run.metrics[DECODE_RATE], round(row.run.metrics[metric], 3)) for row in rows]
-        rate = _axis("decoded tokens a second") | FROM_ZERO
-        return _chart(title, "Down and to the right is better.", styles.points(points), rate, vertical)
+        rate = axis("decoded tokens a second") | FROM_ZERO
+        return chart(title, "Down and to the right is better.", styles.points(points), rate, vertical)
 
     return [
-        against_rate("Decoding against the first token", FIRST_TOKEN, _axis("ms to the first token") | FROM_ZERO),
-        against_rate("Speed against quality", "perplexity", _axis("perplexity")),
+        against_rate("Decoding against the first token", FIRST_TOKEN, axis("ms to the first token") | FROM_ZERO),
+        against_rate("Speed against quality", "perplexity", axis("perplexity")),
     ]
 
 
@@ -153,7 +153,7 @@ def load_charts(rows: Sequence[Row]) -> list[Chart]:
         for key, dash in (("latency_p99_ms", "solid"), ("latency_p50_ms", "dot")):
             medians = [statistics.median(test[key] for test in tests if test.offered_per_s == rate) for rate in rates]
             style = {"mode": "lines", "line": {"color": colour, "dash": dash, "width": 1.5}, "hoverinfo": "x+y"}
-            data.append({"x": rates, "y": medians, "name": _text(name), "showlegend": dash == "solid", **style})
+            data.append({"x": rates, "y": medians, "name": label_text(name), "showlegend": dash == "solid", **style})
         marks = {"color": colour, "size": 8, "symbol": ["circle" if t.valid and t.keeps_up else "x" for t in tests]}
         x, y = ([test[key] for test in tests] for key in ("offered_per_s", "latency_p99_ms"))
         data.append({"x": x, "y": y, "mode": "markers", "marker": marks, "showlegend": False, "hoverinfo": "x+y"})
@@ -164,8 +164,8 @@ def load_charts(rows: Sequence[Row]) -> list[Chart]:
         line = {"mode": "lines", "line": {"color": "#1d2733", "dash": "dash", "width": 1}, "hoverinfo": "skip"}
         data.append({"x": across, "y": [bound, bound], "name": f"bound, {bound:g} ms", **line})
     note = "Solid is p99 and dotted p50, queueing included. A mark is one test; a cross failed."
-    horizontal = _axis("queries offered a second") | FROM_ZERO
-    return [_chart("Latency against offered load", note, data, horizontal, _axis("latency, ms", log=True))]
+    horizontal = axis("queries offered a second") | FROM_ZERO
+    return [chart("Latency against offered load", note, data, horizontal, axis("latency, ms", log=True))]
 
 
 def _scaling(rows: Sequence[Row], styles: _Styles) -> Chart:
@@ -179,8 +179,8 @@ def _scaling(rows: Sequence[Row], styles: _Styles) -> Chart:
     data = [styles.trace(line, "lines+markers") for line in drawn[:MOST_LINES]]
     sizes = sorted({size for trace in data for size in trace["x"]})
     note = "Each line holds the other settings fixed." if data else "Sweep batch_size to see this."
-    horizontal = _axis("batch size", log=True) | ({"tickvals": sizes} if len(sizes) <= 12 else {})
-    return _chart("Scaling with batch size", note, data, horizontal, vertical)
+    horizontal = axis("batch size", log=True) | ({"tickvals": sizes} if len(sizes) <= 12 else {})
+    return chart("Scaling with batch size", note, data, horizontal, vertical)
 
 
 def _distributions(rows: Sequence[Row], styles: _Styles, cut: str) -> Chart:
@@ -188,10 +188,10 @@ def _distributions(rows: Sequence[Row], styles: _Styles, cut: str) -> Chart:
     style = {"type": "box", "orientation": "h", "line": {"width": 1.2}, "hoverinfo": "x", "showlegend": False}
     for position, (row, samples) in enumerate(sampled):
         marker = {"color": styles.marker(row)["color"], "size": 3}
-        data.append({"x": samples, "y0": position, "name": _text(_short(row.labels)), "marker": marker, **style})
+        data.append({"x": samples, "y0": position, "name": label_text(_short(row.labels)), "marker": marker, **style})
     note = f"Single calls, over all processes.{cut}" if data else "Only benchmarks have latency samples."
     names = _names_axis([row for row, _ in sampled])
-    return _chart("Latency distributions", note, data, _axis("ms a call", log=True), names, len(data))
+    return chart("Latency distributions", note, data, axis("ms a call", log=True), names, len(data))
 
 
 def _stages(rows: Sequence[Row], cut: str) -> Chart:
@@ -199,9 +199,9 @@ def _stages(rows: Sequence[Row], cut: str) -> Chart:
     style = {"type": "bar", "orientation": "h", "y": list(range(len(rows))), "hoverinfo": "x+name"}
     for name, colour in zip(stages, itertools.cycle(("#9aa7b5", "#e69f00", "#0072b2", "#009e73", "#cc79a7"))):
         seconds = [row.run.stages.get(name, {}).get("seconds") for row in rows]
-        data.append({"x": seconds, "name": _text(name), "marker": {"color": colour}, **style})
+        data.append({"x": seconds, "name": label_text(name), "marker": {"color": colour}, **style})
     note = f"A build is slow once, and cached after that.{cut}"
-    return _chart("Stage times", note, data, _axis("seconds"), _names_axis(rows), len(rows))
+    return chart("Stage times", note, data, axis("seconds"), _names_axis(rows), len(rows))
 
 
 def _latencies_ms(row: Row) -> list[float]:
@@ -218,7 +218,7 @@ def _having(rows: Sequence[Row], metric: str) -> list[Row]:
     return [row for row in rows if metric in row.run.metrics]
 
 
-def _chart(title: str, note: str, data: list[Chart], x: Chart, y: Chart, lines: int = 0) -> Chart:
+def chart(title: str, note: str, data: list[Chart], x: Chart, y: Chart, lines: int = 0) -> Chart:
     layout = {
         "xaxis": x,
         "yaxis": y,
@@ -232,17 +232,17 @@ def _chart(title: str, note: str, data: list[Chart], x: Chart, y: Chart, lines: 
     return {"title": title, "note": note, "data": data, "layout": layout}
 
 
-def _axis(title: str, log: bool = False) -> Chart:
+def axis(title: str, log: bool = False) -> Chart:
     scale = {"type": "log", "minorloglabels": "complete"} if log else {}
     return {"title": {"text": title}, "gridcolor": "#e3e8ee", "zeroline": False, "automargin": True, **scale}
 
 
-RATE_AXIS = _axis("rows a second") | FROM_ZERO
-AUDIO_AXIS = _axis("seconds of audio a second") | FROM_ZERO
+RATE_AXIS = axis("rows a second") | FROM_ZERO
+AUDIO_AXIS = axis("seconds of audio a second") | FROM_ZERO
 
 
 def _names_axis(rows: Sequence[Row]) -> Chart:
-    names = [_text(_short(row.labels) or row.run.id) for row in rows]
+    names = [label_text(_short(row.labels) or row.run.id) for row in rows]
     ticks = {"tickvals": list(range(len(rows))), "ticktext": names, "range": [len(rows) - 0.4, -0.6]}
     return {**ticks, "automargin": True, "showgrid": False, "zeroline": False, "ticklabelstandoff": 6}
 
@@ -257,11 +257,11 @@ def _bare(key: str) -> str:
     return key.removesuffix("_size").removeprefix("task.")
 
 
-def _text(text: str) -> str:
+def label_text(text: str) -> str:
     """The text, shortened and escaped, since Plotly reads tags and entities in its labels."""
     half = LONGEST_NAME // 2
     return html.escape(text if len(text) <= LONGEST_NAME else f"{text[:half]}…{text[-half:]}", quote=False)
 
 
-def _hover(text: str) -> str:
+def hover_text(text: str) -> str:
     return "<br>".join(html.escape(line, quote=False) for line in textwrap.wrap(text, LONGEST_NAME))

@@ -5,8 +5,10 @@ import importlib.resources
 import io
 import json
 import re
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.analysis.charts import charts_of, load_charts
 from pipeline.analysis.labels import describe
@@ -16,13 +18,21 @@ from pipeline.errors import printable
 from pipeline.files import replacing
 from pipeline.records.run import hardware_of
 
+if TYPE_CHECKING:
+    from pipeline.analysis.history_charts import Drawing
+
 REPORT_FORMAT = 1
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=\s)")
 
 
-def write_report(report: Report, folder: Path) -> Path:
+def write_report(report: Report, folder: Path, histories: Sequence["Drawing"] = ()) -> Path:
     """Write the report in every format, and return the HTML page's path."""
-    for suffix, render in {"html": as_html, "md": as_markdown, "csv": as_csv, "json": as_json}.items():
+    for suffix, render in {
+        "html": partial(as_html, histories=histories),
+        "md": as_markdown,
+        "csv": as_csv,
+        "json": as_json,
+    }.items():
         with replacing(folder / f"report.{suffix}") as draft:
             draft.write_text(render(report), encoding="utf-8", errors="replace", newline="")
     return folder / "report.html"
@@ -95,7 +105,7 @@ def _plain(text: str) -> str:
     return MARKDOWN_SYNTAX.sub(lambda match: f"\\{match[0]}", " ".join(printable(text).split()))
 
 
-def as_html(report: Report, load_only: bool = False) -> str:
+def as_html(report: Report, load_only: bool = False, histories: Sequence["Drawing"] = ()) -> str:
     import jinja2
 
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
@@ -103,7 +113,8 @@ def as_html(report: Report, load_only: bool = False) -> str:
     hardware = dict.fromkeys(hardware_of(row.run.environment) for row in report.rows)
     page: jinja2.Template = jinja2.Template(template, autoescape=True, trim_blocks=True, finalize=_shown)
     charts = load_charts(report.rows) if load_only else charts_of(report)
-    return page.render(report=report, shared=describe(report.shared), hardware=hardware, charts=charts, library=library)
+    parts = {"shared": describe(report.shared), "hardware": hardware, "charts": charts, "histories": histories}
+    return page.render(report=report, library=library, **parts)
 
 
 def _shown(value: Any) -> Any:

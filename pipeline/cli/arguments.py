@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from pipeline.runs.launch import Launch
-from pipeline.runs.progress import status_lines
+if TYPE_CHECKING:
+    from pipeline.runs.launch import Launch
 
 
 def parser_for(name: str, description: str, overrides: str, **positional: str) -> argparse.ArgumentParser:
@@ -23,7 +24,11 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def launched(flags: argparse.Namespace, sweeping: bool = False) -> Iterator[Launch]:
+def launched(flags: argparse.Namespace, sweeping: bool = False) -> Iterator["Launch"]:
+    # Hydra takes longer to import than `pipeline runs` takes in all.
+    from pipeline.runs.launch import Launch
+    from pipeline.runs.progress import status_lines
+
     overrides: Sequence[str] = flags.overrides
     with status_lines(), Launch(overrides, flags.config_dir, flags.config_name, sweeping) as launch:
         yield launch

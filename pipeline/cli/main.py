@@ -16,6 +16,8 @@ SUBCOMMANDS = {
     "devices": "pipeline.cli.devices:main",
     "conformance": "pipeline.cli.conformance:main",
     "cache": "pipeline.cli.cache:main",
+    "runs": "pipeline.cli.runs:main",
+    "history": "pipeline.cli.history:main",
     "report": "pipeline.cli.report:main",
     "compare": "pipeline.cli.compare:main",
     "reproduce": "pipeline.cli.reproduce:main",

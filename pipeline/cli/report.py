@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 from pipeline.analysis.export import as_json, write_report
+from pipeline.analysis.history import histories_in
+from pipeline.analysis.history_charts import drawing_of
 from pipeline.analysis.ranking import rank
 from pipeline.cli.summary import print_report, print_report_files
 from pipeline.config.schema import RunConfig
@@ -29,10 +31,11 @@ def main(arguments: list[str]) -> int:
         raise RequestError(f"No run measured '{flags.objective}'. {suggest(flags.objective, measured)}")
     home = Path.cwd() if len(paths) > 1 else paths[0] if paths[0].is_dir() else paths[0].parent
     report = rank(runs, flags.objective, notes=[] if flags.objective or len(paths) > 1 else _own_conclusion(home))
+    drawings = [drawing_of(history, history.points) for history in histories_in(runs)]
     folder = user_path(flags.output or home)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_report(report, folder)
+        write_report(report, folder, drawings)
     except OSError as error:
         raise RequestError(f"Cannot write the report to {folder}: {error.strerror}. Use --output DIR.") from error
     if flags.json:

@@ -1,7 +1,6 @@
 """Runs that have ended: found by folder, by our id or by MLflow's."""
 
 import logging
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,12 +9,11 @@ from typing import Any
 
 from pipeline.errors import RequestError
 from pipeline.files import user_path
+from pipeline.records.past import ID, checked
 from pipeline.records.run import RunRecord, SweepRecord, find_records
 from pipeline.runs.helpers import Helpers
 
 log = logging.getLogger(__name__)
-
-ID = re.compile(r"[0-9a-f]{12}|[0-9a-f]{32}")
 
 
 def runs_under(paths: Sequence[Path]) -> list[RunRecord]:
@@ -28,7 +26,7 @@ def runs_under(paths: Sequence[Path]) -> list[RunRecord]:
         files = [path] if path.is_file() else find_records(path)
         sweeps = _readable(SweepRecord, find_records(path, SweepRecord.FILE))
         replaced = {our_id for sweep in sweeps for our_id in sweep.superseded}
-        found = [RunRecord.load(files[0])] if len(files) == 1 else _readable(RunRecord, files)
+        found = [_load(RunRecord, files[0])] if len(files) == 1 else _readable(RunRecord, files)
         if not found:
             raise RequestError(f"{path} holds no runs. Name a run's folder, a sweep's, or one that holds them.")
         runs |= {run.id: run for run in found if run.id not in replaced}
@@ -61,12 +59,16 @@ def _folder_with(reference: str, root: Path) -> Path | None:
     return None
 
 
+def _load(kind: type[RunRecord], place: Path) -> RunRecord:
+    return checked(kind.load(place), str(place))
+
+
 def _readable(kind: type[Any], folders: Sequence[Path]) -> list[Any]:
     """The records that can be read, since one damaged record among many should not hide the rest."""
     records = []
     for folder in folders:
         try:
-            records.append(kind.load(folder))
+            records.append(_load(kind, folder))
         except RequestError as error:
             log.warning("warning: Left out: %s", error)
     return records

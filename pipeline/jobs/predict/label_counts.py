@@ -4,11 +4,11 @@ from collections import Counter
 
 import pyarrow as pa
 
+from pipeline.records.past import OTHER_LABELS
 from pipeline.tasks.base import Task
 
 #: A record names the commonest labels. Any of the rest has under 1% of the count.
 MOST_LABELS = 100
-OTHER_LABELS = "(other)"
 #: Past this many, a column of a user's task is free text, and no labels.
 MOST_DISTINCT = 50_000
 LONGEST_LABEL = 200
