@@ -70,9 +70,9 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
         draft.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, as_mapping: type[dict[str, Any]] | None = None) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_hook=as_mapping)
     except (OSError, ValueError, RecursionError) as error:
         raise RequestError(f"Cannot read {path} as JSON: {brief(error)}. Restore the file.") from error
 
