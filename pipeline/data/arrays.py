@@ -31,9 +31,12 @@ def to_arrow(array: NDArray[Any]) -> pa.Array:
 
 
 def text_column(texts: Sequence[str]) -> pa.Array:
-    encoded = [text.encode() for text in texts]
-    offsets = pa.py_buffer(packed("i", accumulate(map(len, encoded), initial=0)))
-    return pa.Array.from_buffers(pa.string(), len(encoded), [None, offsets, pa.py_buffer(b"".join(encoded))])
+    return bytes_column([text.encode() for text in texts]).view(pa.string())
+
+
+def bytes_column(cells: Sequence[bytes]) -> pa.Array:
+    offsets = pa.py_buffer(packed("i", accumulate(map(len, cells), initial=0)))
+    return pa.Array.from_buffers(pa.binary(), len(cells), [None, offsets, pa.py_buffer(b"".join(cells))])
 
 
 def records_column(counts: Sequence[int], fields: Mapping[str, NDArray[Any]]) -> pa.Array:

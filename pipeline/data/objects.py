@@ -9,7 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,7 +20,7 @@ from pyarrow import fs
 from pipeline.cache.store import cached_folder, key_of
 from pipeline.data.rows import in_windows
 from pipeline.errors import PipelineError, RequestError, RunError, brief
-from pipeline.files import is_uri
+from pipeline.files import is_uri, replacing
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,20 @@ def upload(file: Path, uri: str) -> None:
         finally:
             with suppress(OSError):
                 store.delete_file(draft)
+
+
+def download_if_there(uri: str, file: Path) -> None:
+    if exists(uri):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with opened(uri) as (store, path), replacing(file) as draft:
+            fs.copy_files(path, str(draft), source_filesystem=store, destination_filesystem=fs.LocalFileSystem())
+
+
+def opened_anywhere(place: Path | str) -> AbstractContextManager[tuple[Any, str]]:
+    """As `opened`, for a job's own files, which may as well be on this machine."""
+    if is_uri(place):
+        return opened(str(place), "use", RunError, "Finished rows are kept: run the same command again.")
+    return nullcontext((fs.LocalFileSystem(), str(place)))
 
 
 def object_named(name: str, origin: str | None) -> str | None:

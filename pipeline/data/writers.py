@@ -131,8 +131,9 @@ def _npy(path: Path, output: Output) -> None:
 
 def npy_dtype(tables: Iterable[pa.Table]) -> np.dtype[Any]:
     fields: dict[str, tuple[Any, tuple[int, ...]]] = {}
+    names: list[str] = []
     for table in tables:
-        for name in table.column_names:
+        for name in (names := table.column_names):
             if not len(column := table[name].drop_null()):
                 # A column of text, such as `language`, may be null in every row.
                 if is_text(column.type):
@@ -149,4 +150,5 @@ def npy_dtype(tables: Iterable[pa.Table]) -> np.dtype[Any]:
                 )
             dtype = array.astype(str).dtype if array.dtype.kind == "O" else array.dtype
             fields[name] = np.promote_types(dtype, fields.get(name, (dtype,))[0]), array.shape[1:]
-    return np.dtype([(name, *field) for name, field in fields.items()])
+    # A step that took no row has no shape to show.
+    return np.dtype([(name, *fields.get(name, (np.float32, ()))) for name in names])

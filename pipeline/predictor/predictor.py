@@ -8,13 +8,14 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator,
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from pipeline.build.graph import Graph
-from pipeline.data.arrays import to_arrow
+from pipeline.data.arrays import fixed_width, to_arrow
 from pipeline.data.memory import windows_of
 from pipeline.data.rows import Rows
 from pipeline.devices.device import DeviceType
@@ -32,10 +33,24 @@ log = logging.getLogger(__name__)
 # Enough to keep the streams busy while the next window is tokenised.
 QUEUED_PER_THREAD = 16
 FIRST_ROW = np.zeros(1, np.intp)
-#: Each with the first row of its window.
-Calls = Iterator[tuple[int, Callable[[], list[pa.Table]]]]
+Calls = Iterator[tuple["_Picked", Callable[[], list[pa.Table]]]]
 Done = Callable[[int], Collection[int]]
 Results = Generator[tuple[int, pa.Table]]
+
+
+class _Picked(NamedTuple):
+    """The rows of a window that are run."""
+
+    window: int
+    numbers: NDArray[np.int64]
+    #: None if it is all of them.
+    positions: NDArray[np.intp] | None
+
+    def placed(self, results: pa.Table) -> pa.Table:
+        if self.positions is None:
+            return results
+        positions = to_arrow(self.positions[fixed_width(results[ROW], np.int64)].astype(np.int64))
+        return results.set_column(results.column_names.index(ROW), ROW, positions)
 
 
 @dataclass(eq=False)
@@ -103,6 +118,10 @@ class Predictor:
         """The task's answers to one batch that is already encoded."""
         return self._runner.answer(feeds)
 
+    def no_results(self) -> pa.Table:
+        """The columns of the results, with no row."""
+        return self._runner.no_results()
+
     def close(self) -> None:
         """Wait for the batches that are running, and free the model."""
         with self._closing:
@@ -121,16 +140,16 @@ class Predictor:
     def _results(self, runner: BatchRunner, windows: Iterable[Rows], name: str, threads: int, done: Done) -> Results:
         """With no `threads`, the batches run on the caller's."""
         calls = self._calls(runner, iter(windows), done)
-        finished = _on_threads(calls, threads) if threads else ((first, call()) for first, call in calls)
+        finished = _on_threads(calls, threads) if threads else ((picked, call()) for picked, call in calls)
         try:
-            for first, tables in finished:
+            for picked, tables in finished:
                 for table in tables:
                     if not self.skip_errors and ERROR in table.schema.names:
                         raise RowError(
-                            f"Row {first + table[ROW][0].as_py() + 1} of {name}: {table[ERROR][0]}. "
+                            f"Row {picked.numbers[table[ROW][0].as_py()] + 1} of {name}: {table[ERROR][0]}. "
                             "Correct it, or set job.on_error=skip to mark such rows and go on."
                         )
-                    yield first, table
+                    yield picked.window, picked.placed(table)
         finally:
             finished.close()
 
@@ -141,14 +160,17 @@ class Predictor:
                     return
             if len(skipped := done(rows.first)) == len(rows):
                 continue
+            left = np.delete(np.arange(len(rows)), list(skipped)) if skipped else None
+            rows = rows if left is None else rows.take(left)
+            picked = _Picked(rows.first, rows.numbers, left)
             with self.watch("preprocess"):
                 encoded = runner.task.encode(rows)
-            if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
-                yield rows.first, [failures(problems)].copy
-            pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
+            if problems := dict(sorted(rows.problems.items())):
+                yield picked, [failures(problems)].copy
+            pending = [at for at in range(len(rows)) if at not in problems]
             for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
                 self.largest_batch = max(self.largest_batch, len(batch))
-                yield rows.first, partial(runner.run, encoded, batch)
+                yield picked, partial(runner.run, encoded, batch)
 
     def _calling_threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
@@ -191,15 +213,15 @@ def _whole(table: pa.Table, results: dict[str, Any]) -> Iterator[tuple[Rows, pa.
     yield Rows(table), pa.table({name: as_arrow(column) for name, column in results.items()})
 
 
-def _on_threads(calls: Calls, threads: int) -> Generator[tuple[int, list[pa.Table]]]:
+def _on_threads(calls: Calls, threads: int) -> Generator[tuple[_Picked, list[pa.Table]]]:
     """The results in the order of the calls, so that the work before a bad row is kept."""
-    queued: deque[tuple[int, Future[list[pa.Table]]]] = deque()
+    queued: deque[tuple[_Picked, Future[list[pa.Table]]]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
-        for first, call in calls:
-            queued.append((first, pool.submit(call)))
+        for picked, call in calls:
+            queued.append((picked, pool.submit(call)))
             while queued and (len(queued) > threads * QUEUED_PER_THREAD or queued[0][1].done()):
                 yield queued[0][0], queued.popleft()[1].result()
-        yield from ((first, future.result()) for first, future in queued)
+        yield from ((picked, future.result()) for picked, future in queued)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -178,6 +178,7 @@ class Supervisor:
                         masked = self._secrets.mask_config(found.get(section, {}))
                         getattr(self.record, section).update(sections(masked))
                     self.record.workers = sections(found.get("workers", []))
+                    self.record.label_counts = sections(found.get("label_counts", {}))
                     self.record.processes = sections(found["processes"])
                     self.record.save()
                 case ServerWanted(spec):

@@ -1,28 +1,31 @@
 """The predict job: a user's data in, one row of results out for each row."""
 
 import logging
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 
 from pipeline.build.build import Build
 from pipeline.cache.digest import as_values
 from pipeline.cache.store import key_of
 from pipeline.config.schema import PredictConfig
+from pipeline.data.dataset import Dataset
 from pipeline.data.subtitles import is_subtitles
 from pipeline.errors import RequestError, RunError
-from pipeline.files import is_uri, user_path, write_json
+from pipeline.files import user_path, write_json
 from pipeline.jobs.base import Job
+from pipeline.jobs.predict.delivery import Delivery, ToOutput
 from pipeline.jobs.predict.journal import Journal
-from pipeline.jobs.predict.output import check_output
-from pipeline.jobs.predict.plan import PredictPlan
+from pipeline.jobs.predict.output import OutputFile
+from pipeline.jobs.predict.plan import Predicted, PredictPlan
+from pipeline.jobs.predict.progress_folder import progress_folder
 from pipeline.jobs.predict.row_files import FileJournal, check_folder
 from pipeline.jobs.predict.session import predict
+from pipeline.jobs.predict.settings import deciding_settings
 from pipeline.jobs.profile import add_profile, check_profile, require_profiler
 from pipeline.jobs.ray.cluster import ClusterRequest, check_cluster
 from pipeline.predictor.context import RunContext
 from pipeline.process.parent import FreshCall
 from pipeline.records.answers import keep_answers
-from pipeline.records.run import PREDICTIONS_NAME, sections
+from pipeline.records.run import RunRecord, sections
 from pipeline.tasks.base import Task
 from pipeline.tasks.released import released_identity
 
@@ -45,7 +48,7 @@ class Predict(PredictConfig, Job):
             check_cluster(self.address)
         elif self.address:
             raise RequestError("job.address names a Ray cluster. Add job.executor=ray, or remove it.")
-        check_output(self._output(context), context.data, self.overwrite)
+        self.output_file(context).check(context.data)
 
     def check_task(self, context: RunContext) -> None:
         check_profile(context, self.profile)
@@ -55,7 +58,7 @@ class Predict(PredictConfig, Job):
                 "End job.output with .parquet, .jsonl or .csv."
             )
         if files := context.task.file_column:
-            check_folder(self._output(context), files[0])
+            check_folder(self.output_file(context).place, files[0])
 
     def get_ready(self, context: RunContext) -> None:
         """Open the model in a process of its own, where no conversion has touched the memory peak."""
@@ -80,9 +83,7 @@ class Predict(PredictConfig, Job):
             if self._built:
                 self._call.abandon()
             self.get_ready(context)
-        if not (data := self._plan.data).is_one_file:
-            taken = list(map(data.selection.name_of, data.files))
-            write_json(context.folder / INPUT_FILES_NAME, {"taken": taken, "left_out": data.selection.left_out})
+        list_input_files(context.record, self._plan.data)
         context.wait_for_quiet()
         try:
             plan, predicted, record = self._plan, self._call.result(), context.record
@@ -91,20 +92,17 @@ class Predict(PredictConfig, Job):
             if self.executor == "ray" and str(error).startswith("The worker exited"):
                 raise RunError(f"{error} Is the cluster's head still up? Finished rows are kept.") from error
             raise
-        record.metrics.update(predicted.metrics)
         record.engine.update(predicted.engine, copies_timed=True)
-        record.data.update(output=plan.upload_to or str(plan.output), output_sha256=predicted.output_sha256)
-        record.workers = sections(predicted.workers)
-        keep_answers(record, predicted.answers)
+        record_results(record, predicted, plan.delivery.output)
         if self.profile:
             add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
-        if failed := predicted.metrics["rows_failed"]:
-            write_json(context.folder / "failures.json", predicted.failures)
-            first = "row {row}: {error}".format_map(predicted.failures[0])
-            log.warning("Failed rows: %d, with no result. The first is %s.", failed, first)
         for total in plan.task.totals.values():
             if total.warning and (count := predicted.metrics.get(total.metric)):
                 log.warning(total.warning, count)
+
+    def output_file(self, context: RunContext) -> OutputFile:
+        settings = PredictConfig(**{field.name: getattr(self, field.name) for field in fields(PredictConfig)})
+        return OutputFile(settings, context.folder, user_path(context.config.output_dir))
 
     def _keep_former_task(self, context: RunContext) -> None:
         """A job that `task=auto` began as another task ends with that one's columns, and loses no rows."""
@@ -126,13 +124,12 @@ class Predict(PredictConfig, Job):
         released = self._journal(context, key_of(parts[0], released_identity(task), *parts[2:]))
         journal = self._journal(context, key := key_of(as_values(parts)), released)
         if task.file_column:
-            return FileJournal(journal.home, key, self._output(context), *task.file_column)
+            return FileJournal(journal.home, key, self.output_file(context).place, *task.file_column)
         return journal
 
     def _make_plan(self, context: RunContext) -> PredictPlan:
-        build, data, task, output = context.build, context.data, context.prepared_task, self._output(context)
+        build, data, task = context.build, context.data, context.prepared_task
         assert data is not None
-        journal = self._journal_of(context, task)
         batching, device, skip_errors = context.batching, build.target.device, self.on_error == "skip"
         # Whole rows, such as recordings, all differ in length, and may take hours.
         warms_up = build.prepares_each_shape and not task.times_whole_rows
@@ -142,24 +139,32 @@ class Predict(PredictConfig, Job):
             data=data,
             batching=batching,
             streams=context.streams_for(data.rows),
-            journal=journal,
+            delivery=self._delivery(context, self._journal_of(context, task), deciding_settings(context, task)),
             warm_up=context.samples.checks(WARM_UP_ROWS, device, False) if warms_up else [],
-            output=output if isinstance(output, Path) else journal.home / f"output{Path(output).suffix}",
-            upload_to=output if isinstance(output, str) else None,
-            overwrite=self.overwrite,
             skip_errors=skip_errors,
-            escape_formulas=self.escape_formulas,
             scorer=task.scorer(data, skip_errors) if data.label_column else None,
         )
 
-    def _journal(self, context: RunContext, key: str, former: Journal | None = None) -> Journal:
-        if isinstance(output := self._output(context), Path) and self.output:
-            return Journal(output.with_name(f".{output.name}.partial"), key, former)
-        # With no job.output the file goes in the run's own folder, where a later run could not look.
-        name = key_of(output) if self.output else key
-        return Journal(user_path(context.config.output_dir) / ".partial" / name[:32], key, former)
+    def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:
+        return ToOutput(self.output_file(context), journal, settings)
 
-    def _output(self, context: RunContext) -> Path | str:
-        if self.output and is_uri(self.output):
-            return self.output
-        return user_path(self.output) if self.output else context.folder / PREDICTIONS_NAME
+    def _journal(self, context: RunContext, key: str, former: Journal | None = None) -> Journal:
+        return Journal(progress_folder(self.output, context.config.output_dir, key), key, former)
+
+
+def list_input_files(record: RunRecord, data: Dataset) -> None:
+    if not data.is_one_file:
+        taken = list(map(data.selection.name_of, data.files))
+        write_json(record.folder / INPUT_FILES_NAME, {"taken": taken, "left_out": data.selection.left_out})
+
+
+def record_results(record: RunRecord, predicted: Predicted, output: OutputFile) -> None:
+    record.metrics.update(predicted.metrics)
+    if predicted.output_sha256:
+        record.data.update(output=str(output.place), output_sha256=predicted.output_sha256)
+    record.workers, record.label_counts = sections(predicted.workers), sections(predicted.label_counts)
+    keep_answers(record, predicted.answers)
+    if failed := predicted.metrics["rows_failed"]:
+        write_json(record.folder / "failures.json", predicted.failures)
+        first = "row {row}: {error}".format_map(predicted.failures[0])
+        log.warning("Failed rows: %d, with no result. The first is %s.", failed, first)

@@ -8,24 +8,21 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
-from pipeline.data.arrays import to_arrow
+from pipeline.data.arrays import fixed_width, taken, to_arrow
 from pipeline.errors import RequestError
 from pipeline.files import replacing
+from pipeline.jobs.predict.progress_folder import empty, holding
 from pipeline.predictor.batches import ERROR, ROW, Stopwatch
 
 JOURNAL_FORMAT = 1
 SLICE_BYTES = 32 << 20
-# A killed job's workers need a moment to notice.
-LOCK_WAIT_S = 5
-LOCK_POLL_S = 0.05
-LOCK_NAME = "lock"
 # What a crash can cost, beyond the batches being run.
 COMMIT_EVERY_S = 2.0
 COMMIT_BYTES = 32 << 20
@@ -40,39 +37,19 @@ class Journal:
         self._former = former
         self.home, self.folder = home, home / f"v{JOURNAL_FORMAT}-{key[:32]}"
         self._chunks: dict[int, list[Path]] = defaultdict(list)
+        #: By window, the positions of rows that are not to be run for now.
+        self.put_off: dict[int, NDArray[np.uint32]] = {}
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with self._locked():
+        with holding(self.home, lambda: any(self.home.glob("*/*.arrow"))):
             self.folder.mkdir(exist_ok=True)
             self._adopt_former()
             for draft in self.home.glob("**/.*.tmp"):
                 draft.unlink()
             for chunk in self.folder.glob("*.arrow"):
                 self._chunks[int(chunk.name.partition("-")[0])].append(chunk)
-            try:
-                yield
-            finally:
-                if not any(self.home.glob("*/*.arrow")):
-                    self.discard()
-                    # Last, since another job may move in once the lock is gone.
-                    (self.home / LOCK_NAME).unlink(missing_ok=True)
-                    with suppress(OSError):
-                        self.home.rmdir()
-
-    def _locked(self) -> AbstractContextManager[object]:
-        """Take the output's lock. A job that ends deletes it with its folder, so each try makes both anew."""
-        deadline, path = time.monotonic() + LOCK_WAIT_S, self.home / LOCK_NAME
-        while True:
-            with suppress(Timeout, FileNotFoundError, FileExistsError):
-                self.home.mkdir(parents=True, exist_ok=True)
-                held = (lock := FileLock(path)).acquire(blocking=False)
-                if path.exists():
-                    return held
-                lock.release()
-            if time.monotonic() > deadline:
-                raise RequestError("Another job is writing the same output. Wait for it, or change job.output.")
-            time.sleep(LOCK_POLL_S)
+            yield
 
     def has_rows(self) -> bool:
         return any(self.folder.glob("*.arrow")) or bool(self._former and self._former.has_rows())
@@ -111,12 +88,30 @@ class Journal:
         """Put the files that the results name in their place. The output itself is to appear inside this block."""
         return nullcontext()
 
+    def by_window(self) -> Iterator[tuple[int, pa.Table]]:
+        """The chunks that there are now."""
+        listed = [(window, chunk) for window, chunks in self._chunks.items() for chunk in chunks]
+        return ((window, _read(chunk)) for window, chunk in listed)
+
     def tables(self) -> Iterator[pa.Table]:
-        return (_read(chunk) for chunks in self._chunks.values() for chunk in chunks)
+        return (table for _, table in self.by_window())
+
+    def saved(self, window: int) -> NDArray[np.int64]:
+        """Positions, in the window that starts at this row, that have a result."""
+        chunks = self._chunks.get(window, ())
+        return np.concatenate([np.empty(0, np.int64), *(positions_of(_read(chunk)) for chunk in chunks)])
 
     def done(self, window: int) -> set[int]:
-        """Positions, in the window that starts at this row, that have a result."""
-        return {row for chunk in self._chunks.get(window, ()) for row in _read(chunk)[ROW].to_pylist()}
+        """The window's positions that are not to be run."""
+        return {*self.saved(window).tolist(), *(self.put_off[window].tolist() if window in self.put_off else ())}
+
+    def adopt(self, window: int, copies: pa.Table, files: str | None) -> NDArray[np.int64]:
+        """Commit results that were saved for other rows, and return the positions of those that could be used.
+
+        `files` is another folder in which to look for the files that they name.
+        """
+        self.commit(window, [copies])
+        return positions_of(copies)
 
     def commit(self, window: int, results: Sequence[pa.Table]) -> None:
         table = _joined(results).combine_chunks()
@@ -128,27 +123,26 @@ class Journal:
     def schema(self) -> pa.Schema:
         """The schema of all chunks together. Failed rows have no result columns, so any one chunk may lack some."""
         schemas = {table.schema for table in self.tables()}
-        return pa.unify_schemas(sorted(schemas, key=len, reverse=True))
+        return pa.unify_schemas(sorted(schemas or [pa.schema([])], key=len, reverse=True))
 
     def in_order(self, window: int, length: int, schema: pa.Schema) -> Iterator[pa.Table]:
         """The window's results in the order of its rows, in slices of bounded size."""
         table = _joined([pa.Table.from_batches([], schema), *map(_read, self._chunks[window])])
-        rows = np.array(table[ROW].to_pylist())
+        rows = positions_of(table)
         order = np.argsort(rows)
         if not np.array_equal(rows[order], np.arange(length)):
             raise RequestError(f"The saved progress in {self.folder} does not match the input. Delete that folder.")
         step = max(1, SLICE_BYTES * length // max(table.nbytes, 1))
         for start in range(0, length, step):
             part = table if step >= length else table.filter(to_arrow((rows >= start) & (rows < start + step)))
-            yield part.take(to_arrow(np.argsort(rows[(rows >= start) & (rows < start + step)])))
+            yield taken(part, np.argsort(rows[(rows >= start) & (rows < start + step)]))
 
     def discard(self) -> None:
-        """Delete all that is saved for this output. The lock stays until it is let go."""
-        for entry in self.home.glob("*"):
-            if entry.is_dir():
-                shutil.rmtree(entry, ignore_errors=True)
-            elif entry.name != LOCK_NAME:
-                entry.unlink(missing_ok=True)
+        empty(self.home)
+
+
+def positions_of(results: pa.Table) -> NDArray[np.int64]:
+    return fixed_width(results[ROW], np.int64)
 
 
 def _is_finite(column: pa.ChunkedArray) -> bool:

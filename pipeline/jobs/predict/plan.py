@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.build.graph import Graph
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RunError
+from pipeline.jobs.predict.delivery import Delivery
 from pipeline.jobs.predict.journal import Journal
 from pipeline.models.model import Arrays
 from pipeline.predictor.predictor import Predictor, answer_with
@@ -46,12 +46,11 @@ class PredictorPlan:
 class PredictPlan(PredictorPlan):
     data: Dataset
     streams: int
-    journal: Journal
-    output: Path
-    overwrite: bool
-    escape_formulas: bool
-    #: An object store's URI. `output` is then only where the file is put together.
-    upload_to: str | None = None
+    delivery: Delivery
+
+    @property
+    def journal(self) -> Journal:
+        return self.delivery.journal
 
 
 @dataclass(frozen=True)
@@ -61,5 +60,6 @@ class Predicted:
     failures: list[dict[str, object]]
     answers: Answers
     output_sha256: str = ""
+    label_counts: dict[str, int] = field(default_factory=dict)
     #: On a cluster, what each worker did.
     workers: list[dict[str, Any]] = field(default_factory=list)

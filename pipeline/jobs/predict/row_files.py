@@ -10,17 +10,21 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import fs
 
-from pipeline.data.arrays import text_column
+from pipeline.data.arrays import bytes_column, text_column
+from pipeline.data.objects import REQUESTS_AT_ONCE, opened_anywhere, upload
 from pipeline.data.rows import in_windows
 from pipeline.errors import RequestError, RunError
 from pipeline.files import replacing
-from pipeline.jobs.predict.journal import Journal
+from pipeline.jobs.predict.journal import Journal, positions_of
 from pipeline.predictor.batches import ROW
 
 log = logging.getLogger(__name__)
@@ -46,15 +50,42 @@ def check_folder(output: Path | str, column: str) -> None:
 class FileJournal(Journal):
     """A journal that saves one column's bytes as files, and keeps their names."""
 
-    def __init__(self, home: Path, key: str, output: Path | str, column: str, suffix: str) -> None:
+    def __init__(self, home: Path, key: str, output: Path | str, column: str, suffix: str, prefix: str = "") -> None:
+        """`prefix` comes before the column's name in the output."""
         super().__init__(home, key)
-        self._column, self._suffix, self._name = column, suffix, folder_for(output, column)
+        self._column, self._suffix, self._name = column, suffix, folder_for(output, prefix + column)
         self._waiting = self.folder / column
         self._place = output.with_name(self._name) if isinstance(output, Path) else None
         self._uri = f"{str(output).rpartition('/')[0]}/{self._name}"
 
     def commit(self, window: int, results: Sequence[pa.Table]) -> None:
         super().commit(window, [self._saved(window, table) for table in results])
+
+    @property
+    def files(self) -> str:
+        """The folder or the prefix that the files end up in."""
+        return str(self._place or self._uri)
+
+    def file_for(self, path: str) -> Path | None:
+        """Where a result's file is now. An attempt that ended at the last moment has moved some to their place."""
+        files = (home / path.rpartition("/")[2] for home in (self._waiting, self._place) if home)
+        return next((file for file in files if file.is_file()), None)
+
+    def adopt(self, window: int, copies: pa.Table, files: str | None) -> NDArray[np.int64]:
+        """Each file gets its new row's name. A row whose file is gone or changed is left to be run."""
+        kept, at = [], copies.column_names.index(self._column)
+        with opened_anywhere(files or self.files) as (store, folder):
+            for position, name in enumerate(self._names_in(copies)):
+                with suppress(FileNotFoundError):
+                    file = self.file_for(name)
+                    content = file.read_bytes() if file else store.open_input_file(f"{folder}/{name}").read()
+                    if _is_ours(name, content):
+                        row = copies.slice(position, 1).set_column(at, self._column, bytes_column([content]))
+                        kept.append(self._saved(window, row))
+        if not kept:
+            return np.empty(0, np.int64)
+        super().commit(window, kept)
+        return positions_of(pa.concat_tables(kept))
 
     def _saved(self, window: int, table: pa.Table) -> pa.Table:
         if self._column not in table.column_names:
@@ -72,9 +103,7 @@ class FileJournal(Journal):
         return all(map(self._is_kept, self._names_in(table)))
 
     def _is_kept(self, name: str) -> bool:
-        """An attempt that ended at the last moment has moved some files to their place already."""
-        homes = (home for home in (self._waiting, self._place) if home and (home / name).is_file())
-        return (home := next(homes, None)) is not None and _is_ours(name, (home / name).read_bytes())
+        return (file := self.file_for(name)) is not None and _is_ours(name, file.read_bytes())
 
     def _names_in(self, table: pa.Table) -> list[str]:
         paths = table[self._column].to_pylist() if self._column in table.column_names else []
@@ -83,7 +112,7 @@ class FileJournal(Journal):
     @contextmanager
     def publishing(self, overwrite: bool) -> Iterator[None]:
         names = {name for table in self.tables() for name in self._names_in(table)}
-        where, earlier = self._place or self._uri, self._already_there()
+        where, earlier = self.files, self._already_there()
         if not overwrite and (edited := next(self._edited(earlier & names), None)):
             raise RequestError(
                 f"{where}/{edited} has been changed since a job wrote it. Move it away, or set job.overwrite=true. "
@@ -111,39 +140,26 @@ class FileJournal(Journal):
                 raise RunError(f"{self._waiting / name} was deleted during the job. Run the same command again.")
 
     def _upload(self, names: set[str]) -> None:
-        from pipeline.data.objects import REQUESTS_AT_ONCE, upload
-
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             for window in in_windows(sorted(names), len):
                 list(pool.map(lambda name: upload(self._waiting / name, f"{self._uri}/{name}"), window))
 
     def _already_there(self) -> set[str]:
-        from pyarrow import fs
-
-        with self._opened() as (store, folder):
+        with opened_anywhere(self.files) as (store, folder):
             listed = store.get_file_info(fs.FileSelector(folder, allow_not_found=True))
         return {file.base_name for file in listed if file.is_file and OUR_NAME.fullmatch(file.base_name)}
 
     def _edited(self, names: set[str]) -> Iterator[str]:
-        with self._opened() as (store, folder):
+        with opened_anywhere(self.files) as (store, folder):
             for name in sorted(names):
                 with store.open_input_file(f"{folder}/{name}") as file:
                     if not _is_ours(name, file.read()):
                         yield name
 
     def _delete(self, names: set[str]) -> None:
-        with self._opened() as (store, folder):
+        with opened_anywhere(self.files) as (store, folder):
             for name in names:
                 store.delete_file(f"{folder}/{name}")
-
-    def _opened(self) -> AbstractContextManager[tuple[Any, str]]:
-        from pyarrow import fs
-
-        from pipeline.data.objects import opened
-
-        if self._place:
-            return nullcontext((fs.LocalFileSystem(), str(self._place)))
-        return opened(self._uri, "use", RunError, "Finished rows are kept: run the same command again.")
 
 
 def _digest(content: Any) -> str:

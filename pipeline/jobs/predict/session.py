@@ -23,16 +23,18 @@ def predict(plan: PredictPlan) -> Predicted:
         wait_for_quiet()
         with attempting(plan, predictor.watch) as attempt, meter:
             writer = CheckpointWriter(plan.journal, attempt.watch, attempt.on_results)
-            try:
-                with closing(predictor.stream(plan.data.windows(), str(plan.data.path), plan.journal.done)) as results:
-                    for window, table in results:
-                        writer.keep(window, table)
-            finally:
-                writer.commit()
+            for _ in attempt.rounds():
+                results = predictor.stream(plan.data.windows(), str(plan.data.path), plan.journal.done)
+                try:
+                    with closing(results):
+                        for window, table in results:
+                            writer.keep(window, table)
+                finally:
+                    writer.commit()
             predicted = attempt.finish(predictor.largest_batch)
         threads = sum(graph.threads for graph in graphs)
         predicted.engine.update(streams=plan.streams, threads=threads, placement=graphs[0].placement)
-        energy, rows = meter.energy_mj(), plan.data.rows - predicted.metrics["rows_resumed"]
+        energy, rows = meter.energy_mj(), predicted.metrics["rows_computed"]
         optional = {
             "compile_s": total_compile_s(graphs),
             "peak_device_mb": meter.peak_mb(graphs),

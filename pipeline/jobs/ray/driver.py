@@ -45,8 +45,8 @@ def predict_on_ray(plan: PredictPlan, request: ClusterRequest) -> Predicted:
         wait_for_quiet()
         with attempting(plan) as attempt:
             collector = ResultCollector(plan, attempt)
-            if attempt.rows_left:
-                size = rows_per_part(plan, attempt.rows_left, pool.workers)
+            for rows_left in attempt.rounds():
+                size = rows_per_part(plan, rows_left, pool.workers)
                 reader = PackedModel.of(plan, job.build, None)
                 with closing(finished_parts(reader, size, packed, pool)) as parts:
                     collector.take(parts)

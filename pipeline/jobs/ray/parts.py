@@ -64,14 +64,12 @@ def _spans(length: int, size: int, files: Sequence[Path]) -> Iterator[range]:
 
 
 def _cut(rows: Rows, span: range, files: Sequence[Path]) -> Rows:
+    cut, sink = rows.slice(span.start, len(span)), pa.BufferOutputStream()
     # A pickled slice would take its whole window along.
-    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.table.schema) as writer:
-        writer.write_table(rows.table.slice(span.start, len(span)))
-    table = pa.ipc.open_stream(sink.getvalue()).read_all()
-    problems = {position - span.start: text for position, text in rows.problems.items() if position in span}
+        writer.write_table(cut.table)
     carried = [_carried(file) for file in files[span.start : span.stop]] or None
-    return replace(rows, table=table, problems=problems, first=rows.first + span.start, files=carried)
+    return replace(cut, table=pa.ipc.open_stream(sink.getvalue()).read_all(), files=carried)
 
 
 def _carried(file: Path) -> CarriedFile:

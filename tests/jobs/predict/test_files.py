@@ -12,7 +12,7 @@ import pytest
 from pipeline import RequestError
 from pipeline.config.schema import DataConfig
 from pipeline.data.dataset import Dataset
-from pipeline.jobs.predict import attempt, journal
+from pipeline.jobs.predict import attempt, progress_folder
 from pipeline.jobs.predict.journal import Journal
 from tests.makers import WEIGHT, photo, predict, write
 
@@ -71,8 +71,8 @@ def test_a_run_folder_is_not_data():
 
 
 def test_jobs_on_one_output_take_turns(monkeypatch):
-    monkeypatch.setattr(journal, "LOCK_POLL_S", 0)
-    monkeypatch.setattr(journal, "LOCK_WAIT_S", 600)
+    monkeypatch.setattr(progress_folder, "LOCK_POLL_S", 0)
+    monkeypatch.setattr(progress_folder, "LOCK_WAIT_S", 600)
     alone = threading.Lock()
 
     def job(_):
@@ -89,11 +89,11 @@ def test_jobs_on_one_output_take_turns(monkeypatch):
 
 def test_the_job_that_comes_second_is_told(net, monkeypatch):
     write("in.csv", HEADER + "1,2,3,4\n")
-    monkeypatch.setattr(journal, "LOCK_WAIT_S", 0)
+    monkeypatch.setattr(progress_folder, "LOCK_WAIT_S", 0)
     with Journal(Path(".out.parquet.partial"), "other").held(), pytest.raises(RequestError, match="Another job"):
         predict(net, "in.csv")
-    locked = Journal._locked
-    monkeypatch.setattr(Journal, "_locked", lambda self: write("out.parquet", "the other's") and locked(self))
+    locked = progress_folder._locked
+    monkeypatch.setattr(progress_folder, "_locked", lambda home: write("out.parquet", "the other's") and locked(home))
     with pytest.raises(RequestError, match="already exists"):
         predict(net, "in.csv", "job.overwrite=false")
 

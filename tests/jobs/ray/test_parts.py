@@ -32,18 +32,20 @@ def in_parts(size, seed=0, away=(), stop_after=None):
         job = worker_plan_for(plan, Pool(1, 1))
         parcel = pickle.dumps(PackedModel.of(job, job.build, bytes))
         with attempting(plan) as attempt:
-            parts = list(map(pickle.dumps, parts_of(plan, size)))
-            parts += parts[::3]
-            random.Random(seed).shuffle(parts)
-            for folder in away:
-                folder.rename(f"{folder}.away")
-            worker = Worker(lambda: pickle.loads(parcel).open(bytes))
-            finished = [worker.run(pickle.loads(part)) for part in parts[:stop_after]]
-            for folder in away:
-                Path(f"{folder}.away").rename(folder)
-            (collector := ResultCollector(plan, attempt)).take(finished)
-            if stop_after:
-                raise InterruptedError
+            collector = ResultCollector(plan, attempt)
+            for _ in attempt.rounds():
+                parts = list(map(pickle.dumps, parts_of(plan, size)))
+                parts += parts[::3]
+                random.Random(seed).shuffle(parts)
+                for folder in away:
+                    folder.rename(f"{folder}.away")
+                worker = Worker(lambda: pickle.loads(parcel).open(bytes))
+                finished = [worker.run(pickle.loads(part)) for part in parts[:stop_after]]
+                for folder in away:
+                    Path(f"{folder}.away").rename(folder)
+                collector.take(finished)
+                if stop_after:
+                    raise InterruptedError
             return attempt.finish(collector.largest_batch)
 
     with mock.patch("pipeline.jobs.predict.job.predict", run), mock.patch("sys.path", [*sys.path]):
