@@ -131,6 +131,7 @@ class Predict(PredictConfig, Job):
         build, data, task = context.build, context.data, context.prepared_task
         assert data is not None
         batching, device, skip_errors = context.batching, build.target.device, self.on_error == "skip"
+        scorer = task.scorer(data, skip_errors) if data.label_column else None
         # Whole rows, such as recordings, all differ in length, and may take hours.
         warms_up = build.prepares_each_shape and not task.times_whole_rows
         return PredictPlan(
@@ -139,10 +140,10 @@ class Predict(PredictConfig, Job):
             data=data,
             batching=batching,
             streams=context.streams_for(data.rows),
-            delivery=self._delivery(context, self._journal_of(context, task), deciding_settings(context, task)),
+            delivery=self._delivery(context, self._journal_of(context, task), deciding_settings(context, task, scorer)),
             warm_up=context.samples.checks(WARM_UP_ROWS, device, False) if warms_up else [],
             skip_errors=skip_errors,
-            scorer=task.scorer(data, skip_errors) if data.label_column else None,
+            scorer=scorer,
         )
 
     def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:

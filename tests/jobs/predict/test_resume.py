@@ -83,7 +83,7 @@ def test_saved_rows_serve_only_the_same_job(interrupted, net, change):
 
 
 def test_work_before_a_bad_row_is_kept_for_skip(net):
-    write("in.csv", "a,b,c,d\n" + "1,2,3,4\n" * 5000 + "1,2,x,4\n")
+    write("in.csv", "a,b,c,d\n" + "".join(f"{n},2,3,4\n" for n in range(5000)) + "1,2,x,4\n")
     with pytest.raises(RequestError, match="Row 5001"):
         predict(net, "in.csv")
     metrics = predict(net, "in.csv", "job.on_error=skip")[1].metrics
