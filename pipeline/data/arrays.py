@@ -34,6 +34,12 @@ def text_column(texts: Sequence[str]) -> pa.Array:
     return bytes_column([text.encode() for text in texts]).view(pa.string())
 
 
+def optional_texts(texts: Sequence[str | None]) -> pa.Array:
+    is_valid = to_arrow(np.array([text is not None for text in texts], bool))
+    _, *rest = text_column([text or "" for text in texts]).buffers()
+    return pa.Array.from_buffers(pa.string(), len(texts), [is_valid.buffers()[1], *rest])
+
+
 def bytes_column(cells: Sequence[bytes]) -> pa.Array:
     offsets = pa.py_buffer(packed("i", accumulate(map(len, cells), initial=0)))
     return pa.Array.from_buffers(pa.binary(), len(cells), [None, offsets, pa.py_buffer(b"".join(cells))])

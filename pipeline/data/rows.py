@@ -59,12 +59,13 @@ class Rows:
         """Each row's position in the user's input, for messages and seeds."""
         return np.arange(self.first, self.first + len(self), dtype=np.int64) if self.picked is None else self.picked
 
-    def take(self, positions: NDArray[np.intp]) -> "Rows":
+    def take(self, positions: NDArray[np.intp], first: int | None = None) -> "Rows":
+        """Some of the rows. `first` is their place in a data set of only such rows."""
         listed = positions.tolist()
         problems = {new: self.problems[old] for new, old in enumerate(listed) if old in self.problems}
         files = self.files and [self.files[position] for position in listed]
-        table = taken(self.table, positions)
-        return replace(self, table=table, problems=problems, files=files, picked=self.numbers[positions])
+        table, first = taken(self.table, positions), self.first if first is None else first
+        return replace(self, table=table, first=first, problems=problems, files=files, picked=self.numbers[positions])
 
     def slice(self, start: int, length: int) -> "Rows":
         end = start + length

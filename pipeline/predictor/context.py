@@ -104,10 +104,12 @@ class RunContext:
         """The user's rows, else the task's own, else noise."""
         inputs, asked = complete_specs(self.model, self.hints), self.number("batch_size")
         exact = batch_size_of(inputs, self.hints, asked) if self.job.exact_batches else None
+        # A step of a chain may be left with no rows.
+        data = self.data if self.data and self.data.rows else None
         try:
-            if self.data or self.prepared_task.natural_rows() is not None:
+            if data or self.prepared_task.natural_rows() is not None:
                 task, fixed = self.prepared_task, fixed_batch_of(inputs)
-                return TaskSamples(task, self.data, exact, asked, fixed, self.model.weights, partial(answer_with, task))
+                return TaskSamples(task, data, exact, asked, fixed, self.model.weights, partial(answer_with, task))
         except UnsupportedError:
             # With no data, a model whose text or images we cannot prepare can still be timed.
             if self.data:

@@ -16,8 +16,9 @@ from pipeline.config.composer import Composer
 from pipeline.errors import PipelineError, RequestError
 from pipeline.process.signals import interruptible
 from pipeline.records.run import RunRecord
+from pipeline.runs.chain import supervisor_for
 from pipeline.runs.helpers import Helpers
-from pipeline.runs.supervisor import RunRequest, Supervisor
+from pipeline.runs.supervisor import RunRequest
 from pipeline.tracking.store import Destination
 
 
@@ -50,7 +51,7 @@ class Launch(Composer):
         def job(composed: DictConfig) -> None:
             request = RunRequest(checked(composed), Path(HydraConfig.get().runtime.output_dir), job_overrides())
             try:
-                outcomes.append(Supervisor(request, self.helpers).run())
+                outcomes.append(supervisor_for(request, self.helpers).run())
             except PipelineError as error:
                 # Hydra would print a line of its own before ours.
                 outcomes.append(error)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 WORKER_SECTIONS = ("device", "engine", "model", "task", "data", "build", "stages", "metrics", "profile", "scenario")
 
 #: Yields the questions of a paced run, and takes their answers.
-Steps = Generator[RepeatWanted | SliceWanted, bool | None, None]
+Steps = Generator[RepeatWanted | SliceWanted, bool | None, Any]
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,9 @@ class RunRequest:
     #: What a launcher's job was given. Its `environment` is from before it was held to those cores.
     cores: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] | None = None
+    #: For one step of a chain: its `name` and the `chain_id`, and when the chain's time is up.
+    step: dict[str, Any] = field(default_factory=dict)
+    deadline: float | None = None
     id: str = field(default_factory=new_id)
     #: The time in the folder's name. It is a field, so that a copy made a second later names the same folder.
     stamp: str = field(default_factory=timestamp)
@@ -64,6 +67,10 @@ class RunRequest:
     def folder(self) -> Path:
         prefix = self.stamp if self.number is None else f"{self.number:03}"
         return self.parent_folder / f"{prefix}_{self.id}"
+
+    def call(self, config: Section, order: Mapping[str, Any], record: RunRecord) -> tuple[Any, ...]:
+        """The worker's function, and its arguments."""
+        return "pipeline.runs.worker:run_stages", config, order, record, self.paced
 
 
 def for_worker(config: dict[str, Any]) -> Section:
@@ -83,9 +90,11 @@ class Supervisor:
         self._destination = Destination.from_config(request.config)
         self._order = stage_order(request.config["stages"])
         self._stage, self._stage_began = next(iter(self._order), "load"), time.perf_counter()
+        self._deadline = request.deadline
         self.record = RunRecord(
             id=request.id,
             sweep_id=request.sweep_id,
+            step=sections(request.step),
             overrides=list(request.overrides),
             reproduces=sections(request.reproduces),
             cores=sections(request.cores),
@@ -143,20 +152,25 @@ class Supervisor:
         (self.record.folder / "config.yaml").write_text(text, encoding="utf-8")
 
     def _supervise(self) -> Steps:
-        request, config, capture = self._request, for_worker(self._request.config), Capture()
-        call = ("pipeline.runs.worker:run_stages", config, self._order, self.record, request.paced)
-        with capture.file:
-            try:
-                with self._helpers.worker(*call, output=capture.file, one_of_many=bool(request.sweep_id)) as worker:
-                    yield from self._listen(worker, capture, config.timeout_s)
-            finally:
-                self._write_log(capture.take(everything=True))
+        request = self._request
+        yield from self._work(*request.call(for_worker(request.config), self._order, self.record))
         if request.paced:
             self.record.config.job["repeats"] = len(self.record.processes)
             self._save_config()
 
+    def _work(self, *call: Any) -> Steps:
+        """Make the call in a worker, and return its value."""
+        request, capture = self._request, Capture()
+        one_of_many = bool(request.sweep_id or request.step or request.config.get("steps"))
+        with capture.file:
+            try:
+                with self._helpers.worker(*call, output=capture.file, one_of_many=one_of_many) as worker:
+                    return (yield from self._listen(worker, capture, request.config["timeout_s"]))
+            finally:
+                self._write_log(capture.take(everything=True))
+
     def _listen(self, worker: Child, capture: Capture, timeout_s: float | None) -> Steps:
-        deadline = time.monotonic() + (timeout_s or 0)
+        deadline = self._deadline = self._deadline or time.monotonic() + (timeout_s or 0)
         while True:
             try:
                 message = worker.receive(max(0, deadline - time.monotonic()) if timeout_s else None)
@@ -194,7 +208,7 @@ class Supervisor:
                 case Outcome(error=error):
                     if error:
                         raise error
-                    return
+                    return message.value
 
     def _write_log(self, text: str) -> None:
         with (self.record.folder / LOG_NAME).open("a", encoding="utf-8", errors="replace") as file:
@@ -204,7 +218,7 @@ class Supervisor:
         text = printable(self._secrets.mask_text(text))
         self._write_log(f"{text}\n")
         if level < logging.WARNING:
-            log.info("%s: %s", self._stage, text)
+            log.info("%s: %s", self.record.step.get("name", self._stage), text)
         elif text not in self.record.warnings:
             self.record.warnings.append(text)
 

@@ -1,6 +1,7 @@
 """The worker: it runs the configured stages, in order, in a process of its own."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.targets import instantiate_stage
@@ -10,7 +11,19 @@ from pipeline.records.run import RunRecord, Section
 
 
 def run_stages(config: Section, order: Mapping[str, Mapping[str, Any]], record: RunRecord, paced: bool = False) -> None:
-    context = RunContext(config, record, paced)
+    _run_in(RunContext(config, record, paced), order)
+
+
+def run_step(
+    config: Section, order: Mapping[str, Mapping[str, Any]], record: RunRecord, chain: bytes, shared: Path | None
+) -> None:
+    from pipeline.jobs.chain.step import StepContext
+
+    _run_in(StepContext(config, record, chain, shared), order)
+
+
+def _run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None:
+    record = context.record
     stages: dict[str, Callable[[RunContext], Any]] = {}
     # A misspelt last stage should not cost the stages before it.
     for name, settings in order.items():

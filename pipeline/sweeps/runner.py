@@ -20,11 +20,12 @@ from pipeline.config.secrets import MASK, replace_secrets
 from pipeline.errors import PipelineError, RequestError, suggest
 from pipeline.jobs.usage import BUSY
 from pipeline.records.run import RunRecord, new_id
+from pipeline.runs.chain import supervisor_for
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.helpers import Helpers
 from pipeline.runs.launch import job_overrides
 from pipeline.runs.progress import status_lines
-from pipeline.runs.supervisor import RunRequest, Supervisor
+from pipeline.runs.supervisor import RunRequest
 from pipeline.sweeps.launchers import Origin, require_shared
 from pipeline.sweeps.resume import EarlierRuns
 from pipeline.sweeps.sweep import Sweep
@@ -121,7 +122,7 @@ class JobRunner:
         log.info("[%d/%d] %s%s", number + 1, total, own, self._time_left(total - number))
         folder, start = Path(hydra.runtime.output_dir), time.monotonic()
         request = RunRequest(config, folder, overrides, self.sweep.record.id, number, on_finished=_annotate)
-        supervisor = Supervisor(replace(request, environment=environment, cores=cores), helpers)
+        supervisor = supervisor_for(replace(request, environment=environment, cores=cores), helpers)
         try:
             supervisor.run()
             self._seconds.append(time.monotonic() - start)

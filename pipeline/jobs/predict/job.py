@@ -83,7 +83,8 @@ class Predict(PredictConfig, Job):
             if self._built:
                 self._call.abandon()
             self.get_ready(context)
-        list_input_files(context.record, self._plan.data)
+        if not context.record.step:
+            list_input_files(context.record, self._plan.data)
         context.wait_for_quiet()
         try:
             plan, predicted, record = self._plan, self._call.result(), context.record
@@ -121,11 +122,8 @@ class Predict(PredictConfig, Job):
     def _journal_of(self, context: RunContext, task: Task) -> Journal:
         assert context.data is not None
         parts = [context.build.identity(), task.identity(), context.data.identity(), context.data.label_column]
-        released = self._journal(context, key_of(parts[0], released_identity(task), *parts[2:]))
-        journal = self._journal(context, key := key_of(as_values(parts)), released)
-        if task.file_column:
-            return FileJournal(journal.home, key, self.output_file(context).place, *task.file_column)
-        return journal
+        former = key_of(parts[0], released_identity(task), *parts[2:])
+        return self._new_journal(context, task, key_of(as_values(parts)), former)
 
     def _make_plan(self, context: RunContext) -> PredictPlan:
         build, data, task = context.build, context.data, context.prepared_task
@@ -149,8 +147,12 @@ class Predict(PredictConfig, Job):
     def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:
         return ToOutput(self.output_file(context), journal, settings)
 
-    def _journal(self, context: RunContext, key: str, former: Journal | None = None) -> Journal:
-        return Journal(progress_folder(self.output, context.config.output_dir, key), key, former)
+    def _new_journal(self, context: RunContext, task: Task, key: str, former: str) -> Journal:
+        """`former` is the key that the first release gave the same job."""
+        home, former_home = (progress_folder(self.output, context.config.output_dir, each) for each in (key, former))
+        if task.file_column:
+            return FileJournal(home, key, self.output_file(context).place, *task.file_column)
+        return Journal(home, key, Journal(former_home, former))
 
 
 def list_input_files(record: RunRecord, data: Dataset) -> None:

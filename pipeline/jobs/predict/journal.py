@@ -34,7 +34,7 @@ class Journal:
 
         `former` is where an earlier release would have saved the same job.
         """
-        self._former = former
+        self.key, self._former = key, former
         self.home, self.folder = home, home / f"v{JOURNAL_FORMAT}-{key[:32]}"
         self._chunks: dict[int, list[Path]] = defaultdict(list)
         #: By window, the positions of rows that are not to be run for now.

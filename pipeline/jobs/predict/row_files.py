@@ -53,7 +53,7 @@ class FileJournal(Journal):
     def __init__(self, home: Path, key: str, output: Path | str, column: str, suffix: str, prefix: str = "") -> None:
         """`prefix` comes before the column's name in the output."""
         super().__init__(home, key)
-        self._column, self._suffix, self._name = column, suffix, folder_for(output, prefix + column)
+        self.column, self.suffix, self._name = column, suffix, folder_for(output, prefix + column)
         self._waiting = self.folder / column
         self._place = output.with_name(self._name) if isinstance(output, Path) else None
         self._uri = f"{str(output).rpartition('/')[0]}/{self._name}"
@@ -73,14 +73,14 @@ class FileJournal(Journal):
 
     def adopt(self, window: int, copies: pa.Table, files: str | None) -> NDArray[np.int64]:
         """Each file gets its new row's name. A row whose file is gone or changed is left to be run."""
-        kept, at = [], copies.column_names.index(self._column)
+        kept, at = [], copies.column_names.index(self.column)
         with opened_anywhere(files or self.files) as (store, folder):
             for position, name in enumerate(self._names_in(copies)):
                 with suppress(FileNotFoundError):
                     file = self.file_for(name)
                     content = file.read_bytes() if file else store.open_input_file(f"{folder}/{name}").read()
                     if _is_ours(name, content):
-                        row = copies.slice(position, 1).set_column(at, self._column, bytes_column([content]))
+                        row = copies.slice(position, 1).set_column(at, self.column, bytes_column([content]))
                         kept.append(self._saved(window, row))
         if not kept:
             return np.empty(0, np.int64)
@@ -88,16 +88,16 @@ class FileJournal(Journal):
         return positions_of(pa.concat_tables(kept))
 
     def _saved(self, window: int, table: pa.Table) -> pa.Table:
-        if self._column not in table.column_names:
+        if self.column not in table.column_names:
             return table
         self._waiting.mkdir(exist_ok=True)
         paths = []
-        for row, cell in zip(table[ROW].to_pylist(), table[self._column], strict=True):
-            name = f"{window + row + 1:06}-{_digest(cell.as_buffer())}{self._suffix}"
+        for row, cell in zip(table[ROW].to_pylist(), table[self.column], strict=True):
+            name = f"{window + row + 1:06}-{_digest(cell.as_buffer())}{self.suffix}"
             with replacing(self._waiting / name) as draft:
                 draft.write_bytes(cell.as_buffer())
             paths.append(f"{self._name}/{name}")
-        return table.set_column(table.column_names.index(self._column), self._column, text_column(paths))
+        return table.set_column(table.column_names.index(self.column), self.column, text_column(paths))
 
     def is_whole(self, table: pa.Table) -> bool:
         return all(map(self._is_kept, self._names_in(table)))
@@ -106,7 +106,7 @@ class FileJournal(Journal):
         return (file := self.file_for(name)) is not None and _is_ours(name, file.read_bytes())
 
     def _names_in(self, table: pa.Table) -> list[str]:
-        paths = table[self._column].to_pylist() if self._column in table.column_names else []
+        paths = table[self.column].to_pylist() if self.column in table.column_names else []
         return [path.rpartition("/")[2] for path in paths if path]
 
     @contextmanager
