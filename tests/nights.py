@@ -17,7 +17,7 @@ FIRST_NIGHT = datetime(2024, 3, 1, 2, tzinfo=UTC)
 def night(day, changes=None, base=PREDICT, root="outputs"):
     """Save the record with `changes`, whose keys are dotted paths, and return it."""
     record, started = copy.deepcopy(base), FIRST_NIGHT + timedelta(days=day)
-    record.update(id=new_id(), sweep_id=None, started=started.isoformat())
+    record.update(id=(our_id := new_id()), sweep_id=None, started=started.isoformat())
     record.update(ended=(started + timedelta(seconds=30)).isoformat())
     for path, value in (changes or {}).items():
         *parents, key = path.split(".")
@@ -26,7 +26,7 @@ def night(day, changes=None, base=PREDICT, root="outputs"):
             part = part[parent]
         part[key] = value
     sweep = f"sweep_{record['sweep_id']}" if record["sweep_id"] else ""
-    (folder := Path(root, sweep, f"{started:%Y-%m-%d_%H-%M-%S}_{record['id']}")).mkdir(parents=True)
+    (folder := Path(root, sweep, f"{started:%Y-%m-%d_%H-%M-%S}_{our_id}")).mkdir(parents=True)
     (folder / "result.json").write_text(json.dumps(record, indent=2))
     return record | {"folder": folder}
 

@@ -73,9 +73,7 @@ def _speed(series: Series, step: str | None) -> Chart:
         data += _rings(
             [(point, part, part.speed.value) for point, part in timed if part.speed and _moved(part, "speed")]
         )
-    note = (
-        "A ring marks a run that moved, and a dotted line a change. An update with too little to compute is left out."
-    )
+    note = "Updates with too little to compute are left out."
     return chart(_titled("Speed", step), note, data, axis(""), axis(units[-1] if units else "") | FROM_ZERO)
 
 
@@ -101,10 +99,11 @@ def _metrics(title: str, unit: str, names: Mapping[str, str], by_step: Mapping[s
     for (step, series), (name, header) in itertools.product(by_step.items(), names.items()):
         if having := [(point, part) for point, part in series if name in part.metrics]:
             data.append(_line(f"{step} {header}" if step else header, next(colours), having, partial(_metric, name)))
-    is_flat = not any(any(line["y"]) for line in data)
-    return chart(
-        title, "", data, axis(""), axis(unit) | FROM_ZERO | ({"range": [-0.05, 1], "dtick": 1} if is_flat else {})
-    )
+    # A score's small changes matter, so its axis need not start at zero.
+    vertical = axis(unit) | ({} if names is QUALITY else FROM_ZERO)
+    if not any(any(line["y"]) for line in data):
+        vertical |= {"range": [-0.05, 1], "dtick": 1}
+    return chart(title, "", data, axis(""), vertical)
 
 
 def _line(name: str, colour: str, series: Series, value: Callable[[Figures], float | None]) -> Chart:

@@ -17,7 +17,7 @@ from pipeline.records.past import job_of
 
 QUALITY = {**SCORES, "wer": "WER", "cer": "CER", "perplexity": "perplexity"}
 NUMERIC = ("rows", "computed", "reused", "failed", "speed", "peak MB", *QUALITY.values())
-COLUMNS = ("id", "started", "status", *NUMERIC, "top label", "moved", "changed")
+COLUMNS = ("id", "started", "status", *NUMERIC, "top label", "marks")
 #: How many changes of a kind, or labels that moved, a cell names.
 NAMED = 2
 
@@ -27,8 +27,9 @@ def table_of(points: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
     rows = []
     for point in points:
         run, (whole, *steps) = point.run, point.parts
-        head = {"id": clipped(run.id), "started": when(run), "changed": changes_text(point.changes)}
-        rows.append(head | _cells(whole, job_of(run) == "predict"))
+        rows.append(
+            {"id": clipped(run.id), "started": when(run), **_cells(whole, job_of(run) == "predict", point.changes)}
+        )
         rows += [{"id": f"  {clipped(step.step, 24)}", **_cells(step, True)} for step in steps]
     if all(row["status"] == "finished" for row in rows):
         rows = [row | {"status": ""} for row in rows]
@@ -37,7 +38,7 @@ def table_of(points: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
     return as_table(rows, COLUMNS)
 
 
-def _cells(part: Figures, is_predict: bool) -> Cells:
+def _cells(part: Figures, is_predict: bool, changes: Sequence[Change] = ()) -> Cells:
     metrics, counts = part.metrics, part.label_counts
     cells = {header: f"{metrics[name]:.3f}" for name, header in QUALITY.items() if name in metrics}
     if is_predict:
@@ -45,12 +46,13 @@ def _cells(part: Figures, is_predict: bool) -> Cells:
         cells |= {"computed": count(rows_computed(metrics))}
     if top := max(counts, key=counts.__getitem__, default=None):
         cells["top label"] = f"{clipped(top, 20)} {counts[top] / sum(counts.values()):.0%}"
+    marks = {"MOVED": moved_text(part), "changed": changes_text(changes)}
     return cells | {
         "status": clipped(part.status),
         "failed": count(metrics.get("rows_failed")),
         "speed": str(part.speed) if part.speed and not part.speed.is_too_little else "-",
         "peak MB": figure(metrics.get("peak_rss_mb")),
-        "moved": moved_text(part),
+        "marks": "; ".join(f"{word}: {text}" for word, text in marks.items() if text),
     }
 
 
@@ -71,7 +73,7 @@ def changes_text(changes: Sequence[Change]) -> str:
         named = [change for change in own if not change.key.endswith("sha256")] if kind == "input" else own
         details = ", ".join(_some([_change_text(change) for change in named]))
         kinds.append(f"{kind} ({details})" if details else kind)
-    return "; ".join(kinds)
+    return ", ".join(kinds)
 
 
 def _change_text(change: Change) -> str:

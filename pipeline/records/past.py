@@ -73,6 +73,7 @@ def _damaged_part(run: RunRecord) -> str | None:
         "error": isinstance(run.error, dict | None),
         "started": moment(run.started) is not None,
         "overrides": isinstance(run.overrides, list) and all(isinstance(text, str) for text in run.overrides),
+        "config": all(isinstance(at(part, "_target_"), str | None) for part in run.config.values()),
         "environment": _are_named(run.environment.get("gpus", [])),
         "steps": _are_named(run.steps)
         and all(isinstance(step.get(name) or {}, dict) for step in run.steps for name in STEP_PARTS),

@@ -128,10 +128,10 @@ def test_a_share_that_moved_is_named_with_what_changed(capsys):
     night(5, {"label_counts": {"NEGATIVE": 350, "POSITIVE": 150}, "model.sha256": "f" * 64, "metrics.rows_failed": 7})
     assert main(["history"]) == 3
     _, headers, first, *_, last = capsys.readouterr().out.partition("\n\n")[0].splitlines()
-    assert " ".join(headers.split()) == "id started rows failed speed peak MB accuracy top label moved changed"
+    assert " ".join(headers.split()) == "id started rows failed speed peak MB accuracy top label marks"
     assert first.split()[3:] == ["6", "0", "67.8", "rows/s", "448", "0.910", "NEGATIVE", "50%"]
     assert last.split()[4] == "7"
-    assert last.endswith("NEGATIVE 50% -> 70%  model (sha256 645e2038 -> ffffffff)")
+    assert last.endswith("MOVED: NEGATIVE 50% -> 70%; changed: model (sha256 645e2038 -> ffffffff)")
 
 
 def test_changes_are_marked_across_a_run_that_failed(history):

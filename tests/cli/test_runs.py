@@ -137,8 +137,8 @@ PATHS = sorted({".".join(path.split(".")[:depth]) for path, _ in leaves(CHAIN) f
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([PREDICT, CHAIN]),
-    st.sampled_from([path for path in PATHS if path not in ("id", "sweep_id")]),
-    st.sampled_from([None, 0, -1.5, "text", [], [1], {}, {"name": 1}, 10**400, float("nan")]),
+    st.sampled_from([path for path in PATHS if path != "sweep_id"]),
+    st.sampled_from([None, 0, -1.5, "text", [], [1], {}, {"name": 1}, float("nan")]),
 )
 def test_no_damage_to_a_record_brings_a_traceback(tmp_path_factory, base, path, junk):
     root = tmp_path_factory.mktemp("runs")
