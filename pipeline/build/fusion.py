@@ -71,13 +71,15 @@ def faster_of_fused_and_plain(build: Build, gate: Callable[[], Gate], limits: Pa
 def _speed_up(plain: Build, candidate: Build, batches: list[Arrays]) -> float:
     """The fused graph's speed-up, from each batch's best time. On one thread, since other work is still starting up."""
     graphs = [replace(build, target=replace(build.target, threads=1)).open() for build in (plain, candidate)]
+    # The thread's own time leaves out what other programs take, which would settle a lasting verdict by chance.
+    clock = time.perf_counter if plain.is_accelerated else time.thread_time
     best = [[math.inf] * len(batches) for _ in graphs]
     for _ in range(ROUNDS):
         for number, feeds in enumerate(batches):
             for times, graph in zip(best, graphs, strict=True):
-                inputs, start = {spec.name: feeds[spec.name] for spec in graph.inputs}, time.perf_counter()
+                inputs, start = {spec.name: feeds[spec.name] for spec in graph.inputs}, clock()
                 graph.run(inputs)
-                times[number] = min(times[number], time.perf_counter() - start)
+                times[number] = min(times[number], clock() - start)
     for graph in graphs:
         graph.close()
     return sum(best[0]) / sum(best[1])

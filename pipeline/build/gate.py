@@ -17,7 +17,7 @@ from pipeline.errors import RunError
 from pipeline.models.model import Arrays
 from pipeline.process.parent import in_fresh_process
 
-GATE_VERSION = 2
+GATE_VERSION = 3
 # Rounding errors show on any row. A rate of agreement needs many.
 ROWS_AT_FULL_PRECISION = 16
 ROWS_AT_LOWER_PRECISION = 200

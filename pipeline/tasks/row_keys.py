@@ -2,7 +2,7 @@
 
 import marshal
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
@@ -19,17 +19,20 @@ from pipeline.data.formats import MEDIA
 from pipeline.data.rows import Rows
 from pipeline.tasks.base import Task
 
+#: What stands for a file's content.
+OfFile = Callable[[Path], Any]
+
 KEY_BYTES = 16
 PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 #: It spells out each value's type and length. Later ones also record which equal values are one object.
 MARSHAL_VERSION = 2
 
 
-def row_keys(task: Task, data: Dataset, rows: Rows) -> NDArray[np.bytes_]:
+def row_keys(task: Task, data: Dataset, rows: Rows, of_file: OfFile = file_digest) -> NDArray[np.bytes_]:
     """Each row's key, from a prepared task. A row that cannot be read has the empty key, which must match nothing."""
     rows = replace(rows, problems=dict(rows.problems))
     content = task.row_content(rows) if _says_what_it_reads(task) else None
-    parts = [_as_plain(part, rows) for part in content or _everything(task, data, rows)]
+    parts = [_as_plain(part, rows, of_file) for part in content or _everything(task, data, rows)]
     if task.is_seeded_by_row:
         parts.append(rows.numbers.tolist())
     dumps, cells = marshal.dumps, zip(*parts, strict=True)
@@ -79,19 +82,19 @@ def _everything(task: Task, data: Dataset, rows: Rows) -> list[Sequence[Any]]:
     return parts
 
 
-def _as_plain(part: Sequence[Any], rows: Rows) -> Sequence[Any]:
+def _as_plain(part: Sequence[Any], rows: Rows, of_file: OfFile) -> Sequence[Any]:
     if PLAIN.issuperset(map(type, part)):
         return part
     cells: list[Any] = [None] * len(part)
     for position, cell in enumerate(part):
         try:
-            cells[position] = _plain(cell)
+            cells[position] = _plain(cell, of_file)
         except (OSError, ValueError, RecursionError):
             rows.problems.setdefault(position, "it cannot be read")
     return cells
 
 
-def _plain(cell: Any) -> Any:
+def _plain(cell: Any, of_file: OfFile) -> Any:
     """The cell in types that `marshal` tells apart. A tuple's first item says what it stands for."""
     if type(cell) in PLAIN:
         return cell
@@ -99,9 +102,10 @@ def _plain(cell: Any) -> Any:
         # Reading a pipe or a device might never end.
         if not cell.is_file():
             raise FileNotFoundError(cell)
-        return "file", file_digest(cell)
+        return "file", of_file(cell)
     if isinstance(cell, np.ndarray | np.generic):
-        return ("array", cell.dtype.str, cell.shape, _plain(cell.tolist()) if cell.dtype.hasobject else cell.tobytes())
+        values = _plain(cell.tolist(), of_file) if cell.dtype.hasobject else cell.tobytes()
+        return "array", cell.dtype.str, cell.shape, values
     if isinstance(cell, dict):
-        return "dict", _plain(list(cell.items()))
-    return list(map(_plain, cell)) if isinstance(cell, list | tuple) else ("repr", repr(cell))
+        return "dict", _plain(list(cell.items()), of_file)
+    return [_plain(each, of_file) for each in cell] if isinstance(cell, list | tuple) else ("repr", repr(cell))

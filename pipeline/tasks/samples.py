@@ -22,12 +22,14 @@ from pipeline.models.model import Arrays
 from pipeline.tasks.base import RowError, Task
 from pipeline.tasks.batches import Encoded, filled, grouped
 from pipeline.tasks.released import released_identity
+from pipeline.tasks.row_keys import KEY_BYTES, row_keys
 
 CALIBRATION_ROWS = 32
 TIMED_ROWS = 1024
 TIMED_BYTES = 16 << 20
-#: The most that is drawn from an input of several windows, in rows (unless a batch has more) and in bytes.
+#: The most that is drawn from the input, in rows (unless a batch has more) and in bytes.
 DRAWN_ROWS, DRAWN_BYTES = 256, 64 << 20
+SKETCHED_BYTES = 4096
 
 
 class _EncodedRows:
@@ -84,7 +86,7 @@ class TaskSamples(Samples):
 
     def checks(self, rows: int, device: Device, calibrated: bool) -> list[Arrays]:
         count, start = max(rows, self.batch_size or 0), self._calibration_rows if calibrated else 0
-        left_out = set(self._shuffled[:start])
+        left_out = set(self._shuffled[:start] if start else ())
         drawn = [row for row in self._drawn if row.first not in left_out][:count]
         parts = [_EncodedRows(self.task, joined) for joined in _joined(drawn)]
         chosen = [(part.checked, positions) for part in parts if (positions := part.readable(range(len(part.rows))))]
@@ -146,22 +148,27 @@ class TaskSamples(Samples):
 
     @cached_property
     def _drawn(self) -> list[Rows]:
-        """Single rows from anywhere in the input, in a random order. There are none if it is one window."""
-        if not self.data or self.data.rows <= len(self._first.rows):
+        """Single rows, all different, from anywhere in the input: those with the lowest keys, lowest first.
+
+        That is a fair sample which hardly changes as the input grows or is reordered. One drawn by position would
+        give a build that is near a limit another verdict every night.
+        """
+        if not (data := self.data):
             return []
-        count = min(self.data.rows, max(DRAWN_ROWS, (self.batch_size or 0) + CALIBRATION_ROWS))
-        numbers = np.random.default_rng(0).choice(self.data.rows, count, replace=False)
-        kept: dict[int, Rows] = {}
-        size = 0
-        for rows in self.data.windows():
-            for turn in np.flatnonzero((numbers >= rows.first) & (numbers < rows.first + len(rows))).tolist():
-                if (position := int(numbers[turn]) - rows.first) not in rows.problems:
-                    kept[turn] = replace(_taken(rows, [position]), first=int(numbers[turn]))
-                    size += kept[turn].table.nbytes
-                # The last to be drawn go first, so the rest still come from all over the input.
-                while size > DRAWN_BYTES and len(kept) > 1:
-                    size -= kept.pop(max(kept)).table.nbytes
-        return [kept[turn] for turn in sorted(kept)]
+        count, kept = max(DRAWN_ROWS, (self.batch_size or 0) + CALIBRATION_ROWS), dict[bytes, Rows]()
+        size, lowest_dropped = 0, b"\xff" * KEY_BYTES
+        for rows in data.windows():
+            keys = row_keys(self.task, data, rows, _file_sketch)
+            candidates = np.flatnonzero((keys != b"") & (keys < lowest_dropped))
+            firsts = np.unique(keys[candidates], return_index=True)[1][:count]
+            for position in candidates[firsts].tolist():
+                if (key := bytes(keys[position])) in kept or key >= lowest_dropped:
+                    continue
+                kept[key] = replace(_taken(rows, [position]), first=rows.first + position)
+                size += kept[key].table.nbytes
+                while len(kept) > count or (size > DRAWN_BYTES and len(kept) > 1):
+                    size -= kept.pop(lowest_dropped := max(kept)).table.nbytes
+        return [kept[key] for key in sorted(kept)]
 
     @property
     def _calibration_rows(self) -> int:
@@ -169,12 +176,19 @@ class TaskSamples(Samples):
 
     def _nothing_to_run(self) -> RequestError:
         first, problem = min(self._first.rows.problems.items())
-        return RequestError(f"None of the first rows can be run. Row {first + 1}: {problem}.")
+        return RequestError(f"None of the first rows can be run. Row {self._first.rows.numbers[first] + 1}: {problem}.")
+
+
+def _file_sketch(path: Path) -> tuple[int, bytes]:
+    """Enough of a file to draw it by, where its digest would mean reading every file of the input once more."""
+    with path.open("rb") as file:
+        file.seek((size := path.stat().st_size) // 2)
+        return size, file.read(SKETCHED_BYTES)
 
 
 def _taken(rows: Rows, positions: Sequence[int]) -> Rows:
     """A copy of some rows, which does not keep their window in memory."""
-    return replace(rows, table=rows.table.take(to_arrow(np.array(positions, np.int64))), problems={})
+    return replace(rows, table=rows.table.take(to_arrow(np.array(positions, np.int64))), problems={}, picked=None)
 
 
 def _joined(single: Sequence[Rows]) -> Iterator[Rows]:

@@ -67,6 +67,7 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
         how = f"Recipe(kind={recipe.kind!r}, reduced_range={recipe.reduced_range})"
         made = rewritten(build, [INT8_VERSION, how, kept, rows], write)
         notes = {"recipe": recipe.kind, "reduced_range": recipe.reduced_range, "float_layers": kept}
+        notes["file"] = str(made.model.path)
         return replace(made, notes={**made.notes, "int8": notes})
 
     def search() -> list[str]:
