@@ -42,6 +42,10 @@ class JobHooks:
     def check_task(self, context: "RunContext") -> None:
         """Refuse what does not fit the model or the task, before anything is built."""
 
+    def earlier_int8(self, context: "RunContext") -> dict[str, Any] | None:
+        """The record's `build.int8` of the job whose results this one would keep."""
+        return None
+
     def get_ready(self, context: "RunContext") -> None:
         """The last step of the build stage. What is done here overlaps MLflow's start-up."""
 

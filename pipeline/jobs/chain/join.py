@@ -98,4 +98,4 @@ def _for_index(step: FinishedStep, chain: Chain) -> StoredResults:
         keep(no_rows(schema))
         for table in tables_of(step.file):
             keep(table)
-    return StoredResults(file, step.note["settings"], large)
+    return StoredResults(file, step.note["settings"], large, int8=step.note["int8"])

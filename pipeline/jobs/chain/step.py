@@ -73,7 +73,7 @@ class ToLaterSteps(Delivery):
         journal = self.journal if isinstance(self.journal, FileJournal) else None
         files = journal and {"key": journal.key, "column": journal.column, "suffix": journal.suffix}
         note = {"settings": self.settings, "rows": data.rows, "made": assembly.made, "as_saved": assembly.as_saved}
-        write_json(self.chain.folder.note(self.name), note | {"files": files})
+        write_json(self.chain.folder.note(self.name), note | {"files": files, "int8": self.int8})
         if self.shared and not (theirs := self.shared.with_suffix(".json")).exists():
             with replacing(self.shared) as draft:
                 shutil.copyfile(file, draft)
@@ -118,7 +118,8 @@ class PredictStep(Predict):
         return Journal(home, key)
 
     def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:
-        return ToLaterSteps(self.chain.output, journal, settings, self.chain, self.name, self.shared)
+        int8 = context.build.notes.get("int8")
+        return ToLaterSteps(self.chain.output, journal, settings, int8, self.chain, self.name, self.shared)
 
 
 class StepContext(RunContext):

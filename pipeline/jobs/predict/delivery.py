@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -25,6 +26,7 @@ class Delivery(ABC):
     journal: Journal
     #: All but the rows that decides the results.
     settings: dict[str, str]
+    int8: dict[str, Any] | None
 
     @abstractmethod
     def earlier(self) -> StoredResults | None: ...
@@ -57,7 +59,7 @@ class ToOutput(Delivery):
         home = self.journal.home
         names = output_names(data.schema.names, assembly.made, self.output.job.on_error == "skip")
         large = left_to_output(self.output.suffix, assembly.schema, {name: names[name] for name in assembly.as_saved})
-        part = StoredResults(home / "results.arrows", self.settings, large)
+        part = StoredResults(home / "results.arrows", self.settings, large, int8=self.int8)
 
         def tables() -> Iterator[pa.Table]:
             with writing(part.file, emptied=large) as keep:

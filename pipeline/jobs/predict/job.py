@@ -1,7 +1,10 @@
 """The predict job: a user's data in, one row of results out for each row."""
 
 import logging
+import tempfile
 from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.cache.digest import as_values
@@ -18,6 +21,7 @@ from pipeline.jobs.predict.output import OutputFile
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.jobs.predict.progress_folder import progress_folder
 from pipeline.jobs.predict.row_files import FileJournal, check_folder
+from pipeline.jobs.predict.row_index import WHOLE_JOB
 from pipeline.jobs.predict.session import predict
 from pipeline.jobs.predict.settings import deciding_settings
 from pipeline.jobs.profile import add_profile, check_profile, require_profiler
@@ -59,6 +63,13 @@ class Predict(PredictConfig, Job):
             )
         if files := context.task.file_column:
             check_folder(self.output_file(context).place, files[0])
+
+    def earlier_int8(self, context: RunContext) -> dict[str, Any] | None:
+        if not (self.update and context.config.precision == "int8"):
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            stored = self.output_file(context).earlier(Path(scratch), is_first_look=False)
+        return (own := stored.get(context.record.step.get("name", WHOLE_JOB))) and own.int8
 
     def get_ready(self, context: RunContext) -> None:
         """Open the model in a process of its own, where no conversion has touched the memory peak."""
@@ -145,7 +156,7 @@ class Predict(PredictConfig, Job):
         )
 
     def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:
-        return ToOutput(self.output_file(context), journal, settings)
+        return ToOutput(self.output_file(context), journal, settings, context.build.notes.get("int8"))
 
     def _new_journal(self, context: RunContext, task: Task, key: str, former: str) -> Journal:
         """`former` is the key that the first release gave the same job."""

@@ -46,6 +46,8 @@ class StoredResults:
     output: Path | None = None
     #: The folder of the rows' own files, if it is not the job's.
     files: str | None = None
+    #: What the int8 search chose, for the next update to try first.
+    int8: dict[str, Any] | None = None
 
     def tables(self) -> Iterator[pa.Table]:
         if not self.in_output:
@@ -86,7 +88,7 @@ def write_index(folder: Path | str, output_sha256: str, parts: Mapping[str, Stor
     files, steps = {}, {}
     for name, part in parts.items():
         files[stored := f"{file_digest(part.file)}.arrows"] = part.file
-        steps[name] = {"file": stored, "settings": part.settings, "in_output": part.in_output}
+        steps[name] = {"file": stored, "settings": part.settings, "in_output": part.in_output, "int8": part.int8}
     write_json(manifest := scratch / "index.json", {"format": INDEX_FORMAT, "steps": steps})
     for name, file in (files := files | {f"{output_sha256}.json": manifest}).items():
         if isinstance(folder, Path):
@@ -137,7 +139,7 @@ def _parts(manifest: Any, output: Path, folder: Path | str, scratch: Path) -> di
         file = local_file(folder, Path(part["file"]).name, scratch)
         if file_digest(file) != file.stem:
             raise ValueError(file)
-        parts[step] = StoredResults(file, dict(part["settings"]), dict(part["in_output"]), output)
+        parts[step] = StoredResults(file, dict(part["settings"]), dict(part["in_output"]), output, int8=part["int8"])
     return parts
 
 
