@@ -4,27 +4,24 @@ import logging
 import os
 from dataclasses import asdict
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
-from pipeline.build.builder import GraphBuilder, prove_it_opens
+from pipeline.build.builder import prove_it_opens
 from pipeline.build.inputs import InputHints
 from pipeline.config.targets import instantiate
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import DeviceType
 from pipeline.devices.nvidia import TF32_OVERRIDE
-from pipeline.engines.base import Engine
-from pipeline.engines.choice import DeviceRequest
-from pipeline.engines.table import engines_for
-from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.jobs.base import Job
 from pipeline.models.layout import ADAPTER_CONFIG
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
 from pipeline.predictor.reference import check_reference
+from pipeline.predictor.request import builder_for, run_facts
 from pipeline.records.run import Section, sections
 from pipeline.sources.base import Source
-from pipeline.tasks.base import RunFacts, check_group
+from pipeline.tasks.base import check_group
 from pipeline.tasks.screening import screen
 from pipeline.tasks.table import make_task
 
@@ -33,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def load(context: RunContext) -> None:
     # Refusals that need no model come first, so that nobody waits for a download to hear them.
-    _builder(context, InputHints()).check()
+    builder_for(context, InputHints()).check()
     task = make_task(context.config.task)
     context.wants = task.wants()
     # Only a folder with both images and tables has to wait until the model shows its task.
@@ -47,7 +44,7 @@ def load(context: RunContext) -> None:
         source.task_files = (*task.files, ADAPTER_CONFIG)
         # Elsewhere the model's own config.json may not have the last word.
         if type(source).__module__.startswith("pipeline.") and not waits and not context.config.model.get("assets"):
-            source.screen = partial(screen, task, _run_facts(context))
+            source.screen = partial(screen, task, run_facts(context))
     model = source.load()
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
@@ -62,7 +59,7 @@ def load(context: RunContext) -> None:
     context.record.model.update(
         name=model.name, source=model.source, format=model.format, sha256=model.sha256, revision=model.revision
     )
-    context.task, model = task.for_run(model, _run_facts(context))
+    context.task, model = task.for_run(model, run_facts(context))
     check_group(context.task, given.group)
     context.model = with_task_files(model, context.task.files)
     context.record.model.update(sha256=context.model.sha256)
@@ -75,7 +72,7 @@ def load(context: RunContext) -> None:
 def build(context: RunContext, reference: bool = True) -> None:
     """Convert and gate the model. `reference` is whether to compare our columns with the reference library's."""
     task, model = context.task, context.model
-    builder = _builder(context, context.hints, **task.build_settings())
+    builder = builder_for(context, context.hints, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
     context.build = built = task.for_build(builder.with_graphs(task.kind, task.graphs(model)).build(model))
     record, target = context.record, built.target
@@ -110,27 +107,3 @@ def _check_data_and_job(context: RunContext) -> None:
     if data := context.data:
         context.record.data.update(source="file", path=str(data.path), rows=data.rows, sha256=data.sha256)
     context.job.check(context)
-
-
-def _run_facts(context: RunContext) -> RunFacts:
-    job = context.job
-    return RunFacts(context.config, context.data, _engines(context), job.takes_any_graph, job.rows_come_later)
-
-
-def _builder(context: RunContext, hints: InputHints, **of_the_task: Any) -> GraphBuilder:
-    config = context.config
-    device = DeviceRequest(**config.device)
-    context.record.device.update(requested=str(device))
-    settings = {key: config[key] for key in ("threads", "precision", "parity")}
-    settings |= {"shapes": hints.shapes, "dtypes": hints.dtypes, **of_the_task}
-    return GraphBuilder(_engines(context)).with_config(settings).use_device(device)
-
-
-def _engines(context: RunContext) -> list[Engine]:
-    made = instantiate(context.config.engine, "engine")
-    if not isinstance(made, Engine | list):
-        raise RequestError(f"{context.config.engine._target_} is no engine. Derive it from pipeline.Engine.")
-    engines, by_engine = engines_for(made), context.config.engine_options
-    for engine in engines:
-        engine.options = {**engine.options, **by_engine.get(engine.name, {})}
-    return engines
