@@ -8,6 +8,7 @@ from pipeline.analysis.comparison import Difference
 from pipeline.analysis.labels import describe
 from pipeline.analysis.ranking import Report
 from pipeline.analysis.text import FIGURES, SETTINGS, figure, figures_for
+from pipeline.cli.chain_summary import print_steps
 from pipeline.cli.terminal import print_table, say, short_path
 from pipeline.engines.placement import listed
 from pipeline.files import is_uri
@@ -15,9 +16,27 @@ from pipeline.records.run import LOADGEN_FOLDER, PLOT_NAME, RunRecord, Section, 
 
 #: The most rows that a table prints. A longer table is cut on the terminal, and whole in the files.
 MOST_ROWS = 40
+WORK = ("match", "read", "preprocess", "infer", "write")
+ROW_KINDS = ("reused", "repeated", "failed", "truncated", "unfinished", "resumed")
 
 
 def print_run(record: RunRecord) -> None:
+    if record.steps:
+        _print_chain(record)
+    else:
+        _print_one_model(record)
+    print_warnings(record.warnings)
+    print_whereabouts(record)
+
+
+def _print_chain(record: RunRecord) -> None:
+    print_steps(record)
+    seconds = sum(stage.seconds for stage in record.stages.values())
+    say(f"Took {seconds:.1f} s, and {figure(record.metrics.peak_rss_mb)} MB at the peak")
+    _print_output(record)
+
+
+def _print_one_model(record: RunRecord) -> None:
     settings = {name: show(record) for name, show in SETTINGS.items()}
     figures = {name: show(record) for name, show in figures_for([record], FIGURES).items()}
     cells = {"engine": settings.pop("engine"), **figures}
@@ -27,8 +46,6 @@ def print_run(record: RunRecord) -> None:
     _print_details(record)
     if record.profile:
         _print_profile(record, "")
-    print_warnings(record.warnings)
-    print_whereabouts(record)
 
 
 def print_sweep(record: SweepRecord, report: Report | None) -> None:
@@ -102,12 +119,10 @@ def _print_details(record: RunRecord) -> None:
         say(f"Reference library: {_reference_finding(reference)}")
     if "output" in record.data:
         metrics = record.metrics
-        split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in ("read", "preprocess", "infer", "write"))
+        kinds = [work for work in WORK if f"{work}_s" in metrics]
+        split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in kinds)
         say(f"Work, summed over threads: {split}; {metrics.predict_s:.2f} s on the clock")
-        counts = {kind: metrics.get(f"rows_{kind}") for kind in ("failed", "truncated", "unfinished", "resumed")}
-        notes = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
-        output = record.data.output
-        say(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{notes}")
+        _print_output(record)
     if "timed_row_numbers" in record.data:
         _print_timed_rows(record)
     if "wer" in record.metrics:
@@ -119,6 +134,17 @@ def _print_details(record: RunRecord) -> None:
     if record.workers:
         _print_workers(record)
     _print_device(record)
+
+
+def _print_output(record: RunRecord) -> None:
+    metrics, output = record.metrics, record.data.output
+    counts = {kind: count for kind in ROW_KINDS if (count := metrics.get(f"rows_{kind}"))}
+    if counts.keys() & {"reused", "repeated"}:
+        counts = {"computed": metrics.rows_computed} | counts
+    notes = "".join(f", {count:,} {kind}" for kind, count in counts.items())
+    say(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{notes}")
+    if counts.get("reused") and not metrics.rows_computed:
+        say("Nothing was computed: every row already had its result.")
 
 
 def _print_timed_rows(record: RunRecord) -> None:
