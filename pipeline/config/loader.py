@@ -21,7 +21,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pipeline.config import BUNDLED
@@ -83,6 +83,7 @@ class Loader(ConfigLoaderImpl):
                 self._expand_steps(config, config_name, overrides)
             if self.for_showing:
                 _replace_secrets_in(config, self._masked)
+                _hide_unused(config)
             if not self.check_values:
                 return config
             self._place_outputs(config)
@@ -199,6 +200,14 @@ def _note_overrides(config: DictConfig, overrides: list[str]) -> None:
     job = config.hydra.job
     config.hydra.overrides.task = [each.input_line for each in own]
     job.override_dirname = get_overrides_dirname(own, **job.config.override_dirname)
+
+
+def _hide_unused(config: DictConfig) -> None:
+    """In a chain, only the steps have a model and a task."""
+    if config.get("steps"):
+        with open_dict(config):
+            for group in ("model", "task"):
+                config.pop(group, None)
 
 
 def _replace_secrets_in(config: DictConfig, stand_in: Callable[[Any], str]) -> None:

@@ -85,8 +85,8 @@ def is_step_override(override: Override) -> bool:
 def drafts_of(steps: Any, overrides: Iterable[Override], resolve: Resolve) -> dict[str, Draft]:
     written, given = dict[str, Draft](), dict[str, Draft]()
     for name, key, value in _entries(steps or {}):
-        if key:
-            written.setdefault(name, Draft()).add(key, value, resolve)
+        # A step with nothing in it is kept, to be refused for having no model.
+        written.setdefault(name, Draft()).add(key or "model", value, resolve)
     for override in overrides:
         path, value = override.key_or_group.partition(".")[2], None if override.is_delete() else override.value()
         if not path and value is None:
@@ -102,6 +102,8 @@ def drafts_of(steps: Any, overrides: Iterable[Override], resolve: Resolve) -> di
                     f"There is no step '{name}'. Did you mean '{meant}'? To add a step, write +steps.{name}.model=NAME."
                 )
             given.setdefault(name, Draft()).add(key, setting, resolve)
+            if key in STEP_GROUPS and setting is None and name in written:
+                written[name].remove(key)
     return {name: given.get(name, Draft()).put_over(written.get(name, Draft())) for name in written | given}
 
 
@@ -114,7 +116,6 @@ def _entries(steps: Any) -> Iterator[tuple[str, str, Any]]:
         if key or step is None:
             yield name, key, step
         elif isinstance(step, Mapping):
-            # An empty step is kept, to be refused for having no model.
             yield from ((name, str(key), value) for key, value in (step or {"model": None}).items())
         else:
             raise RequestError(f"The step '{name}' is '{step}'. A step is a mapping of its keys, {EXAMPLE}.")
@@ -126,6 +127,8 @@ def _remove(name: str, key: str, written: dict[str, Draft], given: dict[str, Dra
     if not key:
         written.pop(name, None)
         given.pop(name, None)
+        if not written | given:
+            raise RequestError(f"'{name}' is the only step left. For a run without steps, write '~steps'.")
     elif not sum(drafts[name].remove(key) for drafts in (written, given) if name in drafts):
         raise RequestError(f"The step '{name}' has no {key} to remove.")
 

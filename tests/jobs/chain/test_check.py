@@ -72,6 +72,7 @@ def test_the_columns_of_named_tasks_clash_before_any_model_is_looked_for():
         check(*steps)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_weights")
 @pytest.mark.parametrize(
     ("overrides", "message"),
@@ -104,6 +105,7 @@ def test_a_sound_chain_passes_and_builds_nothing(two, monkeypatch):
     check(*two, "steps.mood.data.label=mood_label", "steps.vector.data.column=mood_prediction", where)
 
 
+@pytest.mark.slow
 def test_labels_are_checked_now_only_where_the_step_scores_every_row(two):
     makers.write("rows.csv", "text,stars,truth\ngood,5,POSITIVE\nbad,1,unrated\n")
     check(*two, "steps.mood.data.label=truth", "steps.mood.where.stars=5")
@@ -111,6 +113,7 @@ def test_labels_are_checked_now_only_where_the_step_scores_every_row(two):
         check(*two, "steps.mood.data.label=truth")
 
 
+@pytest.mark.slow
 def test_a_step_after_a_transcript_is_told_how_to_read_it(whisper, sentiment):
     Path("calls").mkdir()
     whispers.wav_file(Path("calls/one.wav"), whispers.sound(0, 0.2))
@@ -120,6 +123,7 @@ def test_a_step_after_a_transcript_is_told_how_to_read_it(whisper, sentiment):
     check(*steps, "steps.mood.data.column=heard_prediction", path="calls")
 
 
+@pytest.mark.slow
 def test_an_onnx_graph_shows_its_columns_once_it_is_loaded(net):
     pq.write_table(pa.table({"x": [[1.0, 2.0, 3.0, 4.0]]}), "rows.parquet")
     steps = [f"steps.a.model.path={net}", f"steps.b.model.path={net}"]
