@@ -115,9 +115,9 @@ def _checked_step(step: Mapping[str, Any], run: Mapping[str, Any], engines: Coll
             own[key] = _typed(schema, step[key], key) if is_ours else step[key]
     values = {key: step[key] for key in STEP_VALUES if step.get(key) is not None}
     own |= typed_values(RunConfig, unquoted(RunConfig, values), "")
-    for key, schema in (("data", DataConfig), ("parity", ParityConfig)):
+    for key, section in (("data", DataConfig), ("parity", ParityConfig)):
         if given := step.get(key):
-            own[key] = {name: value for name, value in _typed(schema, given, key).items() if name in given}
+            own[key] = {name: value for name, value in _typed(section, given, key).items() if name in given}
     own |= {key: step[key] for key in ("engine_options", "stages") if step.get(key)}
     check_engine_options(own.get("engine_options", {}), engines)
     stage_order(merged(run["stages"], own.get("stages", {})))

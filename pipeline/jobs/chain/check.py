@@ -60,7 +60,7 @@ def _from_config_file(context: RunContext, data: ExpectedData) -> ResultColumns 
     with _hinting_at_earlier_steps(data):
         screen(task, run := run_facts(context), preview)
     known = foreseen_task(task, run, preview)
-    return known and result_columns(known, data.config.group is not None, preview.config())
+    return result_columns(known, data.config.group is not None, preview.config()) if known else None
 
 
 def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None:
