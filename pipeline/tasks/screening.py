@@ -158,7 +158,7 @@ def _names_a_head(config: Mapping[str, Any]) -> bool:
 
 def _may_hold_tensors(data: Dataset) -> bool:
     """Whether `tensors` might find its inputs here. Their names are known only once the model is loaded."""
-    if data.config.inputs or data.find_column("input_ids"):
+    if not data.rows or data.config.inputs or data.find_column("input_ids"):
         return True
     others = data.unnamed_choices
     unnamed = data.chosen_columns or (others if len(others) == 1 else [])

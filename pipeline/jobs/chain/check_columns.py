@@ -9,6 +9,7 @@ import pyarrow as pa
 from pipeline.config.schema import DataConfig
 from pipeline.config.steps import Step
 from pipeline.data.dataset import Dataset
+from pipeline.data.formats import MEDIA
 from pipeline.data.rows import Rows, plain_name
 from pipeline.data.where import picks
 from pipeline.errors import RequestError, suggest
@@ -137,7 +138,9 @@ class ExpectedData(Dataset):
             self._dropped = [] if label in step.columns else [named[label].field.name]
         fields = [*data.schema, *self._added.values()]
         self.schema = pa.schema(each for each in fields if each.name not in self._dropped)
-        if any(named[name].step for name in step.columns):
+        # A task takes an earlier result only when told to.
+        self.partition_columns = [*data.partition_columns, *self._added]
+        if data.media and {named[name].field.name for name in step.columns} - {MEDIA[data.media]}:
             self.media = None
         #: If it names nothing to read, the latest earlier results that hold free text.
         self.unread_results = [] if step.columns else columns.texts_before(step)[::-1]
