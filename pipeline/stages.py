@@ -72,7 +72,8 @@ def load(context: RunContext) -> None:
 def build(context: RunContext, reference: bool = True) -> None:
     """Convert and gate the model. `reference` is whether to compare our columns with the reference library's."""
     task, model = context.task, context.model
-    builder = builder_for(context, context.hints, **task.build_settings())
+    earlier = context.job.earlier_int8(context)
+    builder = builder_for(context, context.hints, earlier_int8=earlier, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
     context.build = built = task.for_build(builder.with_graphs(task.kind, task.graphs(model)).build(model))
     record, target = context.record, built.target

@@ -11,7 +11,7 @@ from pipeline.build.build import Build
 from pipeline.build.inputs import InputHints, complete_specs
 from pipeline.build.parity import Parity
 from pipeline.build.samples import Samples
-from pipeline.cache.store import cached_folder, key_of
+from pipeline.cache.store import cached_folder, found_folder, key_of
 from pipeline.engines.onnxruntime import OnnxRuntimeEngine
 from pipeline.errors import ConversionError, PipelineError, brief
 from pipeline.files import read_json, write_json
@@ -66,6 +66,12 @@ def rewritten(build: Build, how: Any, write: Callable[[Path, Path], None]) -> Bu
     folder, cache_hit = cached_folder("builds", key, fill)
     model = derived_model(build.model, folder / "model.onnx", key)
     return replace(build, model=model, cache_hit=build.cache_hit and cache_hit)
+
+
+def cached_rewrite(build: Build, key: str) -> Build | None:
+    """What `rewritten` once made of the build, by its model's `sha256`, if the cache still has it."""
+    folder = found_folder("builds", key)
+    return replace(build, model=derived_model(build.model, folder / "model.onnx", key)) if folder else None
 
 
 def derived_model(source: Model, path: Path, key: str) -> Model:

@@ -11,7 +11,7 @@ from pipeline.errors import RequestError, nearest, suggest
 from pipeline.speech.transcript import SpeechOptions
 
 #: A caller's own key may well look like one of these, as `encoder` does.
-COMMON_WORDS = ("encoder_s", "speech_options")
+COMMON_WORDS = ("encoder_s", "speech_options", "earlier_int8")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class BuildSettings:
     gates_answers: bool = False
     trust: bool = False
     model_name: str | None = None
+    #: For an update, the `int8` note of the build that made the earlier results.
+    earlier_int8: Any = None
 
     @classmethod
     def from_config(cls, config: Any) -> Self:

@@ -68,6 +68,12 @@ def cached_folder(section: str, key: str, fill: Callable[[Path], None]) -> tuple
     return entry, False
 
 
+def found_folder(section: str, key: str) -> Path | None:
+    """The entry, if it is there and whole."""
+    entry = cache_folder(section) / key[:32]
+    return entry if key.isalnum() and _is_whole(entry) else None
+
+
 def cached_fact(key: str, compute: Callable[[], T]) -> T:
     """Remember a small JSON value that is slow to work out."""
     path = cache_folder("facts") / f"{key[:32]}.json"

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -197,8 +198,11 @@ class Generate(Task):
 
     def deciding_settings(self) -> dict[str, Any]:
         """The schema counts by its content, wherever its file lies."""
-        schema = f"of the digest {key_of(self.grammar)[:12]}" if self.grammar else None
-        return {"task.json_schema": schema, "seed": self.seed if self.temperature else None}
+        found = {"seed": self.seed} if self.temperature else {}
+        if not self.grammar:
+            return found
+        schema = f"a file with the digest {key_of(self.grammar)[:12]}"
+        return {**found, "task.json_schema": schema, "the version of llguidance": version("llguidance")}
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         self._vocabulary = vocabulary_of(model)

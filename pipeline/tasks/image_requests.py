@@ -54,5 +54,6 @@ def _is_images(data: Dataset, column: str) -> bool:
     kind = data.schema.field(column).type
     if column == data.find_column("image") or pa.types.is_struct(kind) or "binary" in str(kind):
         return True
-    cells = [cell for cell in next(data.windows()).values(column)[:SAMPLED_CELLS] if isinstance(cell, str) and cell]
+    first = next(data.windows()).values(column) if data.rows else []
+    cells = [cell for cell in first[:SAMPLED_CELLS] if isinstance(cell, str) and cell]
     return 2 * sum(PurePath(cell.strip()).suffix.lower() in IMAGE_SUFFIXES for cell in cells) > len(cells)

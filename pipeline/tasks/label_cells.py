@@ -53,12 +53,14 @@ def read_labels(data: Dataset, read: Callable[..., T], others: list[str], skip_u
 def require_some_label(data: Dataset, read: Callable[..., Any], others: list[str], forms: str) -> None:
     """Refuse a column of which none of the first rows can be read, since `job.on_error=skip` would not help."""
     assert data.label_column
+    if not data.rows:
+        return
     rows, problem = next(data.windows()), None
     for position, cells in enumerate(zip(*map(rows.values, [data.label_column, *others]), strict=True)):
         try:
             if read(*cells):
                 return
         except LabelError as error:
-            problem = problem or f"In row {position + 1} of {data.path}, '{data.label_column}' {error}."
+            problem = problem or f"In row {rows.numbers[position] + 1} of {data.path}, '{data.label_column}' {error}."
     if problem:
         raise RequestError(f"{problem} Set data.label to a column of {forms}.")

@@ -131,13 +131,12 @@ class TextEncoder:
         return self._tokenizer(None)
 
     def natural_rows(self) -> Rows:
-        return Rows(pa.table({"text": text_column(NATURAL_TEXTS.read_text(encoding="utf-8").splitlines())}))
+        return self._as_rows(NATURAL_TEXTS.read_text(encoding="utf-8").splitlines())
 
     def reference_rows(self) -> Rows:
         long = " ".join((NATURAL_TEXTS.read_text(encoding="utf-8").split() * 2)[: self.limit])
         texts = [*CHECKED_TEXTS, *[long] * (self.limit <= LONGEST_CHECKED)]
-        rows = Rows(pa.table({name: text_column(texts[n:] + texts[:n]) for n, name in enumerate(self.columns)}))
-        self.encode(rows)
+        self.encode(rows := self._as_rows(texts))
         return Rows(rows.table.filter(pa.array([at not in rows.problems for at in range(len(rows))])))
 
     def prompt_ids(self) -> tuple[list[int], bool]:
@@ -172,6 +171,9 @@ class TextEncoder:
         return Encoded(
             np.array([fixed] * len(lengths) if fixed else lengths), feeds, None if self.can_pad else lengths, truncated
         )
+
+    def _as_rows(self, texts: list[str]) -> Rows:
+        return Rows(pa.table({name: text_column(texts[n:] + texts[:n]) for n, name in enumerate(self.columns)}))
 
     def _tokenise(self, rows: Sequence[tuple[str, ...]]) -> Iterator[Tokens]:
         """Each row's tokens. A row is a text or a pair."""

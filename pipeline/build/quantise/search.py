@@ -4,9 +4,10 @@ import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pipeline.build.build import Build
-from pipeline.build.export import rewritten
+from pipeline.build.export import cached_rewrite, rewritten
 from pipeline.build.gate import Gate
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.schema import ParityConfig
@@ -48,8 +49,11 @@ def choose_recipe(build: Build) -> Int8Recipe:
     return Int8Recipe(kind, kind != "weights" and int8_overflows(cpu_flags()))
 
 
-def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
-    """The build, quantised to int8. The result may still miss the limits; the caller enforces them."""
+def to_int8(build: Build, gate: Gate, limits: ParityConfig, earlier: Any = None) -> Build:
+    """The build, quantised to int8. The result may still miss the limits; the caller enforces them.
+
+    `earlier` is the `int8` note of the build whose results an update would keep. That build stays while it passes.
+    """
     recipe = choose_recipe(build)
     if gate.samples.origin == "data" and _has_backbone(build):
         recipe = Int8Recipe("backbone", int8_overflows(cpu_flags()))
@@ -65,10 +69,25 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
         rows = gate.samples.rows_identity() if gate.calibrated else None
         # Cached builds, and the saved rows of jobs that ran them, are filed under this spelling.
         how = f"Recipe(kind={recipe.kind!r}, reduced_range={recipe.reduced_range})"
-        made = rewritten(build, [INT8_VERSION, how, kept, rows], write)
-        notes = {"recipe": recipe.kind, "reduced_range": recipe.reduced_range, "float_layers": kept}
-        notes["file"] = str(made.model.path)
-        return replace(made, notes={**made.notes, "int8": notes})
+        return noted(rewritten(build, [INT8_VERSION, how, kept, rows], write), kept)
+
+    def note(kept: Any, key: Any) -> dict[str, Any]:
+        made = {"recipe": recipe.kind, "reduced_range": recipe.reduced_range, "float_layers": kept, "key": key}
+        # So that a note on another model, or a damaged one, is never followed.
+        return made | {"checksum": key_of(INT8_VERSION, build.model.sha256, made)[:16]}
+
+    def noted(made: Build, kept: list[str]) -> Build:
+        return replace(made, notes={**made.notes, "int8": note(kept, made.model.sha256)})
+
+    def as_earlier() -> Build | None:
+        if not isinstance(earlier, dict) or earlier != note(earlier.get("float_layers"), earlier.get("key")):
+            return None
+        kept = earlier["float_layers"]
+        if not gate.calibrated:
+            return keeping(kept)
+        # The rows that it was calibrated on may be gone, so it cannot be made again.
+        found = cached_rewrite(build, earlier["key"])
+        return found and noted(found, kept)
 
     def search() -> list[str]:
         parity = gate.measure(plain)
@@ -87,6 +106,8 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig) -> Build:
                 shutil.rmtree(attempt.model.path.parent, ignore_errors=True)
         return []
 
+    if (former := as_earlier()) and not gate.measure(former).shortfall(limits, is_reduced=True):
+        return former
     plain = keeping([])
     if recipe.kind in ("backbone", "per_token"):
         # At seconds for each row, a search among its layers would take hours.

@@ -31,22 +31,18 @@ UNSET, LONGEST, DIGITS = "unset", 60, 12
 #: The folders of this package through which a row becomes a result.
 ANSWERING_CODE = ("build", "data", "engines", "generation", "models", "predictor", "speech", "tasks")
 #: What reads each kind of input, and what runs or exports a torch model.
-READERS = {"tables": ("tokenizers",), "images": ("pillow",), "audio": ("av",)}
+READERS = {"tables": "tokenizers", "images": "pillow", "audio": "av"}
 TORCH_LIBRARIES = ("torch", "transformers")
 #: Attributes of the bundled tasks that describe the whole input. Each row's key covers its own share.
 OF_THE_INPUT = ("images", "recordings", "corrected")
 #: Raising one of these lets more rows run, and changes no result.
 LIMITS = ("data.max_pixels", "data.max_cell_bytes")
-FLOAT_LAYERS, CALIBRATION, INT8_FILE = "int8's layers in float", "int8's calibration", "build.int8.file"
-FIXED_BUILD = (
-    f". For a build that stays, run the file that result.json names in {INT8_FILE}: see Updates in docs/precision.md"
-)
+FLOAT_LAYERS, CALIBRATION = "int8's layers in float", "int8's calibration"
 
 
-def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None = None) -> dict[str, str]:
+def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None) -> dict[str, str]:
     """Short texts with no secret in them, by the names that a user knows. The likeliest causes come first."""
     model, build, secrets = context.model, context.build, Secrets.found_in(context.config)
-    has_plain_scorer = scorer is not None and type(scorer).columns is Scorer.columns
     found = [
         ("model", f"{Path(model.name).name} ({key_of(model.sha256, model.corrections)[:DIGITS]})"),
         ("task", task.name),
@@ -54,7 +50,7 @@ def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None = N
         *_of_build(build),
         *_of_data(context, task),
         # Some scorers save a column of their own with each result.
-        ("data.label", "set" if context.config.data.label is not None and not has_plain_scorer else None),
+        ("data.label", "set" if scorer and type(scorer).columns is not Scorer.columns else None),
         ("TF32", context.record.engine.get("tf32")),
         *_of_code(context, task),
         *_of_int8(build),
@@ -69,9 +65,9 @@ def why_not_reusable(before: Mapping[str, str], now: Mapping[str, str]) -> str |
         if before.get(name) == now.get(name) or (name in LIMITS and _was_raised(was, is_now)):
             continue
         if name.endswith(FLOAT_LAYERS):
-            return f"the gate keeps other layers of the int8 build in float for this input{FIXED_BUILD}"
+            return "the earlier int8 build misses the gate on these rows, so other layers stay in float"
         if name.endswith(CALIBRATION):
-            return f"the int8 build was calibrated on other rows{FIXED_BUILD}"
+            return "int8 was calibrated anew, since the earlier build misses the gate on these rows or left the cache"
         return f"{name} was {was}, and is {is_now}"
     return None
 
@@ -125,7 +121,8 @@ def _of_code(context: RunContext, task: Task) -> Settings:
     # A checkout's code changes far more often than its version.
     yield "the version of inference-pipeline", f"{_version('inference-pipeline')} ({files_digest(files)[:DIGITS]})"
     is_torch = context.model.format in TORCH_FORMATS
-    for library in (*READERS.get(task.wants() or "", ()), *TORCH_LIBRARIES * is_torch):
+    readers = [library for kind, library in READERS.items() if task.wants() in (kind, None)]
+    for library in (*readers, *TORCH_LIBRARIES * is_torch):
         yield f"the version of {library}", _version(library)
     for kind in (*type(task).__mro__, *type(context.build.engine).__mro__):
         if kind.__module__.partition(".")[0] not in ("pipeline", "abc", "builtins", "typing"):

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline import GraphBuilder, read_model
 from pipeline.config.schema import DataConfig
 from pipeline.jobs.predict.settings import deciding_settings, why_not_reusable
 from pipeline.tasks.scoring import ClassScorer
 from pipeline.tasks.word_errors import WordScorer
-from tests.makers import affine_onnx, save_onnx, write
+from tests.makers import affine_onnx, predict, save_onnx, write
 from tests.task_cases import built
 
 OWN_TASK = """
@@ -76,7 +77,6 @@ def test_each_difference_is_named(context, net):
 
 def test_a_label_counts_only_if_its_scorer_saves_a_column(context):
     before = settings(context)
-    context.config.data.label = "truth"
     assert settings(context, WordScorer({}, True)) == before
     assert (
         why_not_reusable(before, settings(context, object.__new__(ClassScorer))) == "data.label was unset, and is set"
@@ -114,29 +114,54 @@ def test_texts_and_numbers_differ(context):
     assert len(found) == 13
 
 
-def test_int8_says_when_it_followed_the_data(context, net):
-    dynamic = settings(built(net, "rows.npy", "precision=int8"))
-    np.save("more.npy", np.random.default_rng(1).normal(size=(30, 4)))
-    grown = built(net, "more.npy", "precision=int8")
-    assert settings(grown) == dynamic
-    grown.build.notes["int8"]["float_layers"] = ["MatMul_0"]
-    assert "keeps other layers" in why_not_reusable(dynamic, settings(grown))
+def updated(model, rows, *overrides):
+    np.save("rows.npy", rows)
+    return predict(Path(model), "rows.npy", "precision=int8", "job.update=true", *overrides)[1]
 
 
 @pytest.mark.slow
-def test_a_calibrated_build_counts_by_its_rows_and_can_be_fixed(monkeypatch):
-    weights = {"w": np.random.default_rng(0).normal(size=(3, 2, 1)).astype(np.float32)}
+def test_an_update_keeps_its_layers_in_float_while_they_pass(caplog):
+    """A huge first column, which the first layer ignores, ruins that layer's int8 scale."""
+    generator = np.random.default_rng(0)
+    weights = {name: generator.normal(size=(32, 32)).astype(np.float32) for name in "vw"}
+    weights["v"][0] = 0
+    save_onnx("two.onnx", "n (float[N,32] x) => (float[N,32] y) { a = MatMul(x, v) y = MatMul(a, w) }", weights)
+    plain, huge = generator.normal(size=(20, 32)), generator.normal(size=(20, 32)) + np.eye(32)[0] * 1000
+
+    assert updated("two.onnx", plain).build.int8.float_layers == []
+    grown = updated("two.onnx", np.vstack([plain, huge]))
+    assert (len(grown.build.int8.float_layers), grown.metrics.rows_reused) == (1, 0)
+    assert "other layers stay in float" in caplog.text
+    shrunk = updated("two.onnx", plain)
+    assert (shrunk.build.int8, shrunk.metrics.rows_reused) == (grown.build.int8, 20)
+    assert updated("two.onnx", plain, "job.update=false").build.int8.float_layers == []
+
+
+@pytest.mark.slow
+def test_an_update_keeps_its_calibration_while_it_passes(empty_cache, caplog):
+    generator = np.random.default_rng(0)
+    weights = {"w": generator.normal(size=(3, 2, 1)).astype(np.float32)}
     save_onnx("conv.onnx", "net (float[N,2,4] x) => (float[N,3,4] y) { y = Conv(x, w) }", weights)
-    for seed in (0, 1):
-        np.save(f"{seed}.npy", np.random.default_rng(seed).normal(size=(64, 2, 4)))
-    first, other = (built("conv.onnx", f"{seed}.npy", "precision=int8") for seed in (0, 1))
-    why = why_not_reusable(settings(first), settings(other))
-    assert "calibrated on other rows" in why and "build.int8.file" in why
+    rows = generator.normal(size=(80, 2, 4))
+    first = updated("conv.onnx", rows[:64])
+    shutil.rmtree(empty_cache)
+    assert updated("conv.onnx", rows[:64]).metrics.rows_reused == 64
+    grown = updated("conv.onnx", rows)
+    assert (grown.build.int8, grown.metrics.rows_reused, grown.build.parity.rows) == (first.build.int8, 64, 48)
+    assert "calibrated anew" not in caplog.text
 
-    shutil.copytree(Path(first.record.build.int8.file).parent, "fixed")
-    assert settings(built("fixed/model.onnx", "0.npy")) == settings(built("fixed/model.onnx", "1.npy"))
+    wider = np.vstack([rows[:4], rows * 50])
+    assert updated("conv.onnx", wider).metrics.rows_reused == 0 and "calibrated anew" in caplog.text
+    shutil.rmtree(empty_cache)
+    assert updated("conv.onnx", wider[4:]).metrics.rows_reused == 0
 
-    before = settings(first)
-    monkeypatch.setenv("PIPELINE_CACHE", str(Path("emptied").absolute()))
-    np.savez("renamed.npz", x=np.load("0.npy"), id=np.arange(64))
-    assert settings(built("conv.onnx", "renamed.npz", "precision=int8")) == before
+
+@pytest.mark.parametrize(
+    "damage", [{"float_layers": ["MatMul_0"]}, {"float_layers": 1}, {"key": "../x"}, {"recipe": ""}]
+)
+def test_a_damaged_note_on_int8_is_ignored(net, damage):
+    def notes(earlier):
+        settings = {"precision": "int8", "earlier_int8": earlier}
+        return GraphBuilder("onnxruntime").use_cpu().with_config(settings).build(read_model(net)).notes["int8"]
+
+    assert notes(notes(None) | damage) == notes(None)
