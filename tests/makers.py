@@ -77,12 +77,13 @@ def predict(model, data, *overrides, output="out.parquet"):
         config = checked(launch.compose())
     record = RunRecord()
 
-    def here(function, plan, **_):
-        return SimpleNamespace(until_it_asks=lambda: None, result=lambda: function(plan))
-
-    with mock.patch("pipeline.jobs.predict.job.FreshCall", here):
+    with mock.patch("pipeline.jobs.predict.job.FreshCall", called_here):
         run_stages(sections(config), stage_order(config["stages"]), record)
     return pyarrow.parquet.read_table(output).to_pydict() if output.endswith(".parquet") else None, record
+
+
+def called_here(function, plan, **_):
+    return SimpleNamespace(until_it_asks=lambda: None, result=lambda: function(plan))
 
 
 def write(name, content):

@@ -26,6 +26,7 @@ from pipeline.predictor.batches import ERROR, ROW, BatchRunner, Stopwatch, as_ar
 from pipeline.predictor.tables import TableReader
 from pipeline.tasks.base import RowError, Task
 from pipeline.tasks.batches import Batching, filled
+from pipeline.tasks.row_keys import says_what_it_reads
 from pipeline.tasks.scoring import Scorer
 
 log = logging.getLogger(__name__)
@@ -160,14 +161,17 @@ class Predictor:
                     return
             if len(skipped := done(rows.first)) == len(rows):
                 continue
-            left = np.delete(np.arange(len(rows)), list(skipped)) if skipped else None
-            rows = rows if left is None else rows.take(left)
+            left = None
+            # A user's task may count its rows from `first`, so it is given the whole window.
+            if skipped and says_what_it_reads(runner.task):
+                left = np.delete(np.arange(len(rows)), list(skipped))
+                rows, skipped = rows.take(left), ()
             picked = _Picked(rows.first, rows.numbers, left)
             with self.watch("preprocess"):
                 encoded = runner.task.encode(rows)
-            if problems := dict(sorted(rows.problems.items())):
+            if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
                 yield picked, [failures(problems)].copy
-            pending = [at for at in range(len(rows)) if at not in problems]
+            pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
             for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
                 self.largest_batch = max(self.largest_batch, len(batch))
                 yield picked, partial(runner.run, encoded, batch)

@@ -5,7 +5,7 @@ import math
 import os
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -65,8 +65,6 @@ class RunRecord:
     error: Section | None = None
     id: str = field(default_factory=new_id)
     sweep_id: str | None = None
-    #: For one step of a chain: its `name`, and the `chain_id` of the run that it is part of.
-    step: Section = field(default_factory=Section)
     run_id: str | None = None
     started: str = field(default_factory=now)
     ended: str | None = None
@@ -78,10 +76,6 @@ class RunRecord:
     build: Section = field(default_factory=Section)
     stages: Section = field(default_factory=Section)
     metrics: Section = field(default_factory=Section)
-    #: How many rows of the output have each predicted label, where the task has a fixed set of them.
-    label_counts: Section = field(default_factory=Section)
-    #: For a chain, in order: each step's `name` and the main parts of its own record, which lies in `steps/NAME`.
-    steps: list[Section] = field(default_factory=list)
     #: The main figures of each timed process, which every interval is made from.
     processes: list[Section] = field(default_factory=list)
     #: What each of a cluster's workers did.
@@ -100,19 +94,26 @@ class RunRecord:
     environment: Section = field(default_factory=Section)
     #: Where the record lies; not stored, so a folder can be moved.
     folder: Path = Path()
+    _: KW_ONLY
+    #: For one step of a chain: its `name`, and the `chain_id` of the run that it is part of.
+    step: Section = field(default_factory=Section)
+    #: How many rows of the output have each predicted label, where the task has a fixed set of them.
+    label_counts: Section = field(default_factory=Section)
+    #: For a chain, in order: each step's `name` and the main parts of its own record, which lies in `steps/NAME`.
+    steps: list[Section] = field(default_factory=list)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a record from a run's folder, or its `result.json`."""
         file = user_path(path)
         file = file / cls.FILE if file.is_dir() else file
-        stored = read_json(file)
+        stored = read_json(file, Section)
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int) or "status" not in stored:
             raise RequestError(f"{file} is not a run's record. Give a folder that `pipeline` wrote.")
         if stored["format"] > RECORD_FORMAT:
             raise RequestError(f"{file} has format {stored['format']}, from a newer release. Upgrade to read it.")
         known = {part.name for part in fields(cls)} - {"folder"}
-        return cls(**{key: sections(value) for key, value in stored.items() if key in known}, folder=file.parent)
+        return cls(**{key: value for key, value in stored.items() if key in known}, folder=file.parent)
 
     def to_dict(self) -> dict[str, Any]:
         stored = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "folder"}

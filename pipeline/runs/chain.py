@@ -1,6 +1,5 @@
 """The parent's side of a chain: check it, run each step as a run of its own, and join their results."""
 
-import copy
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from pipeline.jobs.chain.folder import ChainFolder
 from pipeline.jobs.predict.progress_folder import holding
 from pipeline.records.run import STEPS_FOLDER, RunRecord, Section, sections
 from pipeline.runs.helpers import Helpers
-from pipeline.runs.supervisor import RunRequest, Steps, Supervisor
+from pipeline.runs.supervisor import RunRequest, Steps, Supervisor, for_worker
 from pipeline.tracking.tracker import NOT_UPLOADED
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ class StepRequest(RunRequest):
 
 class ChainSupervisor(Supervisor):
     def _supervise(self) -> Steps:
-        record, config = self.record, sections(self._request.config)
+        record, config = self.record, for_worker(self._request.config)
         self._steps, self._seconds, self._shared = steps_of(config), 0.0, list[str]()
         record.task.update(name="steps")
         with self._timed("check"):
@@ -88,9 +87,9 @@ class ChainSupervisor(Supervisor):
             yield folder / f"{key}.arrows"
 
     def _run_step(self, step: Step, chain: bytes, shared: Path | None) -> None:
-        record, config = self.record, copy.deepcopy(step.config)
+        record = self.record
         request = StepRequest(
-            config,
+            step.config,
             record.folder,
             environment=record.environment,
             cores=self._request.cores,

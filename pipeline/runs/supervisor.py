@@ -76,10 +76,13 @@ class RunRequest:
 def for_worker(config: dict[str, Any]) -> Section:
     """The config as a worker takes it. Standard input is the parent's alone, so a worker gets the path of its copy."""
     ready: Section = sections(config)
-    if ready.model._target_ == BufferConfig._target_ and ready.model.path is None:
+    models = [run.model for run in ready.steps.values()] if ready.get("steps") else [ready.model]
+    if unread := [model for model in models if model._target_ == BufferConfig._target_ and model.path is None]:
         from pipeline.sources.local import store_standard_input
 
-        ready.model["path"] = str(store_standard_input())
+        path = str(store_standard_input())
+        for model in unread:
+            model["path"] = path
     return ready
 
 

@@ -31,7 +31,7 @@ MARSHAL_VERSION = 2
 def row_keys(task: Task, data: Dataset, rows: Rows, of_file: OfFile = file_digest) -> NDArray[np.bytes_]:
     """Each row's key, from a prepared task. A row that cannot be read has the empty key, which must match nothing."""
     rows = replace(rows, problems=dict(rows.problems))
-    content = task.row_content(rows) if _says_what_it_reads(task) else None
+    content = task.row_content(rows) if says_what_it_reads(task) else None
     parts = [_as_plain(part, rows, of_file) for part in content or _everything(task, data, rows)]
     if task.is_seeded_by_row:
         parts.append(rows.numbers.tolist())
@@ -44,7 +44,7 @@ def row_keys(task: Task, data: Dataset, rows: Rows, of_file: OfFile = file_diges
 
 def equal_rows_agree(task: Task) -> bool:
     """Whether the rows of one job that have equal keys may be computed once."""
-    return _says_what_it_reads(task) and not task.is_seeded_by_row
+    return says_what_it_reads(task) and not task.is_seeded_by_row
 
 
 def cells_of(rows: Rows, name: str) -> list[Any]:
@@ -61,7 +61,7 @@ def cells_of(rows: Rows, name: str) -> list[Any]:
     return [one.to_pylist()[0] if (array := to_numpy(one)) is None else array[0] for one in singles]
 
 
-def _says_what_it_reads(task: Task) -> bool:
+def says_what_it_reads(task: Task) -> bool:
     """A user's subclass may read more than its base does, so it inherits no `row_content`."""
     kind = type(task)
     is_own = kind.__module__.startswith("pipeline.") or "row_content" in vars(kind)
