@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     add.add_argument("--also", nargs="+", default=[], metavar="GLOB", help="further files, for a task of your own")
     commands.add_parser("list", help="show the named models and the space in use")
     commands.add_parser("remove", help="delete a named model").add_argument("name")
-    commands.add_parser("prune", help="delete builds and downloads, which can be made again")
+    commands.add_parser("prune", help="delete builds, downloads and row indexes, which can be made again")
     given = parser.parse_args(arguments)
 
     if given.command == "add":

@@ -13,7 +13,7 @@ from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
 from pipeline.data.subtitles import is_subtitles
 from pipeline.errors import RequestError, RunError
-from pipeline.files import user_path, write_json
+from pipeline.files import write_json
 from pipeline.jobs.base import Job
 from pipeline.jobs.predict.delivery import Delivery, ToOutput
 from pipeline.jobs.predict.journal import Journal
@@ -114,7 +114,7 @@ class Predict(PredictConfig, Job):
 
     def output_file(self, context: RunContext) -> OutputFile:
         settings = PredictConfig(**{field.name: getattr(self, field.name) for field in fields(PredictConfig)})
-        return OutputFile(settings, context.folder, user_path(context.config.output_dir))
+        return OutputFile(settings, context.folder)
 
     def _keep_former_task(self, context: RunContext) -> None:
         """A job that `task=auto` began as another task ends with that one's columns, and loses no rows."""

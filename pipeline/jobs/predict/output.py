@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 
 from pipeline.cache.digest import file_digest
-from pipeline.cache.store import key_of
+from pipeline.cache.store import cache_folder, key_of
 from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
 from pipeline.data.objects import check_writable, exists, upload
@@ -44,7 +44,6 @@ REPLACED_FOLDER = ".replaced"
 class OutputFile:
     job: PredictConfig
     run_folder: Path
-    output_dir: Path
 
     @property
     def place(self) -> Path | str:
@@ -106,7 +105,7 @@ class OutputFile:
         if not (output := local_file(*posixpath.split(self.place), scratch)).is_file():
             return {}
         try:
-            return read_index(output, [index_beside(self.place), self._index_among_runs], scratch)
+            return read_index(output, [index_beside(self.place), self._index_in_cache], scratch)
         except NoIndexError as reason:
             if is_first_look:
                 (kept := self.run_folder / REPLACED_FOLDER).mkdir(exist_ok=True)
@@ -145,19 +144,19 @@ class OutputFile:
                 upload(local, place)
         if index:
             prune_index(index, kept)
-        if index != self._index_among_runs:
-            shutil.rmtree(self._index_among_runs, ignore_errors=True)
+        if index != self._index_in_cache:
+            shutil.rmtree(self._index_in_cache, ignore_errors=True)
         return digest
 
     @property
     def _index(self) -> Path | str | None:
-        """Only an update leaves anything beside the output. Any other job's index goes with the runs."""
+        """Only an update leaves anything beside the output. Any other job's index goes in the cache."""
         beside = index_beside(self.place)
         if self.job.update or (isinstance(beside, Path) and beside.is_dir()):
             return beside
-        return self._index_among_runs if self.job.output else None
+        return self._index_in_cache if self.job.output else None
 
     @property
-    def _index_among_runs(self) -> Path:
+    def _index_in_cache(self) -> Path:
         place = self.place
-        return self.output_dir / ".rows" / key_of(os.path.normpath(place) if isinstance(place, Path) else place)[:32]
+        return cache_folder("indexes") / key_of(os.path.normpath(place) if isinstance(place, Path) else place)[:32]

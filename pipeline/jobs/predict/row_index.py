@@ -117,9 +117,7 @@ def read_index(output: Path, folders: Iterable[Path | str], scratch: Path) -> di
                 return _parts(json.loads(manifest.read_bytes()), output, folder, scratch)
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise NoIndexError(f"its index in {folder} is damaged") from error
-    raise NoIndexError(
-        "it has no index of its rows, so it was edited, or written by an earlier release or another tool"
-    )
+    raise NoIndexError("no index matches it, so it was edited, or written by an earlier release, or its index is gone")
 
 
 def local_file(folder: Path | str, name: str, scratch: Path) -> Path:

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 from pipeline import RequestError, RunError
 from pipeline.jobs.predict import matching, output, reuse, row_index
 from tests.data.test_objects import s3  # noqa: F401 - a fixture
 from tests.jobs.ray.test_parts import in_parts
-from tests.makers import WEIGHT, affine_onnx, predict, write
+from tests.makers import WEIGHT, affine_onnx, photo, predict, write
 from tests.voices import voice_file
 
 UPDATE = ("job.update=true", "job.overwrite=false", "job.on_error=skip")
@@ -58,8 +59,6 @@ def test_every_update_equals_a_fresh_run(monkeypatch, seed, suffix):
 
 
 def results_in(file):
-    import pyarrow.parquet
-
     if file.suffix == ".parquet":
         return pyarrow.parquet.read_table(file)["y"].to_pylist()
     if file.suffix == ".npy":
@@ -70,14 +69,14 @@ def results_in(file):
     return [json.loads(line)["y"] for line in lines]
 
 
-def test_a_plain_job_s_output_can_be_updated_though_nothing_lies_beside_it(net):
+def test_a_plain_job_s_output_can_be_updated_though_nothing_lies_beside_it(net, empty_cache):
     table([1, 2, 3])
     predict(net, "in.csv", COLUMNS, output="results/out.parquet")
     assert [file.name for file in Path("results").iterdir()] == ["out.parquet"]
     table([0, 1, 2, 3])
     assert counts(predict(net, "in.csv", COLUMNS, *UPDATE, output="results/out.parquet")[1]) == [3, 0, 1]
     # From then on, the output and its index can move together.
-    shutil.rmtree("outputs")
+    shutil.rmtree(empty_cache)
     Path("results").rename("moved")
     _, record = predict(net, "in.csv", COLUMNS, *UPDATE, output="moved/out.parquet")
     assert counts(record) == [4, 0, 0] and "throughput_per_s" not in record.metrics
@@ -162,9 +161,38 @@ def test_on_a_cluster_only_the_new_rows_are_sent(net):
     np.testing.assert_allclose(columns["y"], [[n, 1, 2, 3] for n in values] @ WEIGHT, rtol=1e-6)
 
 
-def test_equal_files_that_fail_are_each_named(resnet):
-    from tests.makers import photo
+@pytest.mark.slow
+def test_an_object_is_updated_with_its_index(s3, net, caplog):  # noqa: F811
+    def update(values):
+        table(values)
+        _, record = predict(net, "in.csv", COLUMNS, *UPDATE, "job.output=s3://data/up/out.parquet", output="unused.csv")
+        s3.download_file("data", "up/out.parquet", "back.parquet")
+        np.testing.assert_allclose(results_in(Path("back.parquet")), [[n, 1, 2, 3] for n in values] @ WEIGHT, rtol=1e-6)
+        return counts(record)
 
+    assert [update([1, 2, 3]), update([4, 3, 1])] == [[0, 0, 3], [2, 0, 1]]
+    keys = [entry["Key"] for entry in s3.list_objects_v2(Bucket="data", Prefix="up/")["Contents"]]
+    assert sorted(Path(key).suffix for key in keys if not key.endswith("/")) == [".arrows", ".json", ".parquet"]
+    s3.put_object(Bucket="data", Key="up/out.parquet", Body=b"mine")
+    assert update([4, 3, 1]) == [0, 0, 3] and "edited" in caplog.text
+
+
+@pytest.mark.slow
+def test_spoken_objects_are_kept_too(s3, tmp_path):  # noqa: F811
+    voice, found = voice_file(tmp_path / "voice"), []
+    for text in ("one\ntwo\n", "new\ntwo\none\n"):
+        write("lines.txt", text)
+        found.append(
+            counts(predict(voice, "lines.txt", *UPDATE, "job.output=s3://data/say/out.csv", output="x.csv")[1])
+        )
+    assert found == [[0, 0, 2], [2, 0, 1]]
+    fresh, _ = predict(voice, "lines.txt")
+    listed = s3.list_objects_v2(Bucket="data", Prefix="say/out_csv_audio/0")["Contents"]
+    stored = [s3.get_object(Bucket="data", Key=entry["Key"])["Body"].read() for entry in listed]
+    assert stored == [Path(path).read_bytes() for path in fresh["audio"]]
+
+
+def test_equal_files_that_fail_are_each_named(resnet):
     write("photos/a.png", "no image"), write("photos/b.png", "no image")
     for name in "cd":
         photo(0).save(f"photos/{name}.png")
