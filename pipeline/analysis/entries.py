@@ -17,6 +17,12 @@ def clipped(value: object, longest: int = 48) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2]}...{text[3 - longest // 2 :]}"
 
 
+def short_model(run: RunRecord) -> str:
+    """In a chain, the models without their owners, so that all fit."""
+    names = model_of(run).split(" > ")
+    return " > ".join(clipped(name.rpartition("/")[2], 24) for name in names) if names[1:] else clipped(names[0], 60)
+
+
 def count(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}"
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from pipeline.analysis.changes import Change, changes_of
-from pipeline.analysis.entries import clipped
+from pipeline.analysis.entries import clipped, short_model
 from pipeline.analysis.same_job import Jobs, Traits
 from pipeline.analysis.shifts import Shift, Verdict, judge_shares, judge_speeds
 from pipeline.analysis.speed import Part, Speed, benchmark_metrics, benchmark_speed, predict_speeds
-from pipeline.records.past import at, job_of, model_of, name_of
+from pipeline.records.past import at, job_of, name_of
 from pipeline.records.run import RunRecord
 
 #: A report draws the jobs that ran last.
@@ -113,6 +113,6 @@ def _judge(runs: Sequence[RunRecord], parts: Sequence[Part], figures: Sequence[F
 def _title(runs: Sequence[RunRecord], variant: str) -> str:
     run = next((run for run in reversed(runs) if run.status == "finished"), runs[-1])
     source, output = at(run.config, "data", "path"), at(run.config, "job", "output")
-    words = [f"{clipped(name)}:" if (name := name_of(run)) else "", job_of(run), f"with {clipped(model_of(run), 160)}"]
+    words = [f"{clipped(name)}:" if (name := name_of(run)) else "", job_of(run), f"with {short_model(run)}"]
     words += [f"on {clipped(source, 60)}" if source else "", f"to {clipped(output, 60)}" if output else ""]
     return clipped(" ".join([*words, f"({clipped(variant, 100)})" if variant else ""]), 500)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 from pipeline.analysis.changes import Change
@@ -20,6 +20,12 @@ NUMERIC = ("rows", "computed", "reused", "failed", "speed", "peak MB", *QUALITY.
 COLUMNS = ("id", "started", "status", *NUMERIC, "top label", "marks")
 #: How many changes of a kind, or labels that moved, a cell names.
 NAMED = 2
+EXPLAINED = 6
+OPENINGS = {
+    "moved": "moved beyond the usual spread.",
+    "usual": "is within the usual spread.",
+    "unjudged": "is not judged.",
+}
 
 
 def table_of(points: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
@@ -113,15 +119,13 @@ def conclusion_of(history: History) -> list[str]:
     newest = f"The newest run{'' if point is last else ' to end'}, {clipped(point.run.id)},"
     if point.run.status != "finished":
         return [*lines, clipped(f"{newest} did not finish ({point.run.status}). {problem_of(point.run)}", 400)]
-    opening = {
-        "moved": "moved beyond the usual spread.",
-        "usual": "is within the usual spread.",
-        "unjudged": "is not judged.",
-    }
-    lines.append(f"{newest} {opening[verdict_of(history)]}")
+    earlier = sum(each.run.status == "finished" for each in history.points) - 1
+    if (verdict := verdict_of(history)) == "unjudged" and earlier < FEWEST_RUNS:
+        return [*lines, f"{newest} is not judged: that takes {FEWEST_RUNS} earlier runs, and it has {earlier}."]
+    lines.append(f"{newest} {OPENINGS[verdict]}")
     for part in point.parts:
         step = f"Step {clipped(part.step)}: " if part.step else ""
-        lines += [step + text for text in (*_some([_sentence(*each) for each in part.moved]), *_not_judged(part))]
+        lines += [step + text for text in (*starmap(_sentence, part.moved[:EXPLAINED]), *_not_judged(part))]
     if point.has_moved and point.changes:
         lines.append(f"Changed since the run before: {changes_text(point.changes)}.")
     return lines
@@ -137,7 +141,9 @@ def _sentence(what: str, shift: Shift) -> str:
 
 def _not_judged(part: Figures) -> list[str]:
     reasons, needs = [], f"takes {FEWEST_RUNS} earlier runs"
-    if part.speed and part.speed.is_too_little:
+    if part.metrics.get("rows_computed") == 0 and part.step is None:
+        reasons.append("No verdict on speed: it computed no rows.")
+    elif part.speed and part.speed.is_too_little:
         reasons.append(f"No verdict on speed: it computed for under {BRIEF_S:g} s.")
     elif part.speed_verdict and not part.speed_verdict.is_judged:
         alike = " that computed a like number of rows" if math.isfinite(part.speed.rows if part.speed else 0) else ""

@@ -74,8 +74,8 @@ def _predict_speed(part: Part, is_updated: bool) -> Speed | None:
     if is_updated and not is_chain and seconds > 0:
         value = (value * metrics.get("predict_s", 0) if is_speech else rows) / seconds
         metric = COMPUTED_AUDIO_RATE if is_speech else COMPUTED_RATE
-    elif reuses_rows(part):
-        # A chain's steps each reuse their own share, so only they have a speed.
+    elif reuses_rows(part) or any(step["metrics"].get("rows_resumed") for step in part.get("steps", ())):
+        # A chain's steps each reuse or resume their own share, so only they have a speed.
         return None
     else:
         seconds = metrics.get("predict_s", math.inf)

@@ -90,8 +90,10 @@ def _report(error: PipelineError) -> None:
     if record := error.record:
         for warning in record.warnings:
             _complain(f"warning: {warning}")
-        stage = record.error.stage if record.error else "run"
-        _complain(f"The {stage} stage failed. Its log: {record.folder / 'run.log'}")
+        failed, folder = f"The {record.error.stage if record.error else 'run'} stage", record.folder
+        if record.steps and (step := record.steps[-1]).status != "finished":
+            failed, folder = f"The step '{step.name}'", folder / "steps" / step.name
+        _complain(f"{failed} failed. Its log: {folder / 'run.log'}")
 
 
 def _complain(text: str) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
@@ -17,6 +18,9 @@ from pipeline.errors import RequestError, not_one_of
 from pipeline.files import user_path
 from pipeline.records.past import STATUSES, read_runs, started_at
 from pipeline.records.run import RunRecord, SweepRecord, find_records, sections
+
+if TYPE_CHECKING:
+    from pipeline.runs.launch import Launch
 
 PAST_FORMAT = 1
 OVERRIDE = re.compile(r"[+~]*([\w.]+)=(.*)", re.DOTALL)
@@ -108,17 +112,31 @@ class Request:
         if all(plain) and not flags.config_dir and flags.config_name == "config":
             return user_path(plain[-1][1] if plain and plain[-1] else RunConfig.output_dir)
         with launched(flags) as launch:
-            return user_path(launch.unchecked(launch.config_name, launch.overrides).output_dir)
+            return user_path(_places_in(launch)["output_dir"])
 
     def _server_runs(self) -> tuple[list[RunRecord], list[str], str]:
         from pipeline.config.secrets import Secrets
         from pipeline.tracking.store import resolve_uri
 
         with launched(self.flags) as launch:
-            config = launch.config()
+            config = _places_in(launch)
             found, problems = launch.helpers.call("pipeline.tracking.listing:list_runs", config)
         uri = Secrets.found_in(config).mask_text(resolve_uri(config["tracking"]["uri"], config["output_dir"]))
         return [RunRecord(**sections(fields)) for fields in found], problems, uri
+
+
+def _places_in(launch: "Launch") -> dict[str, Any]:
+    """The keys that say where runs are. The rest need not make a whole run: an experiment may lack its input."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    from pipeline.config.explain import explain
+
+    config = launch.unchecked(launch.config_name, launch.overrides)
+    try:
+        return {"output_dir": config.output_dir, "tracking": OmegaConf.to_container(config.tracking, resolve=True)}
+    except OmegaConfBaseException as error:
+        raise explain(error) from None
 
 
 def _run_folders(place: Path) -> list[Path]:

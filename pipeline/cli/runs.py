@@ -5,7 +5,17 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pipeline.analysis.entries import Cells, as_table, clipped, count, entry_of, problem_of, seconds_of, when
+from pipeline.analysis.entries import (
+    Cells,
+    as_table,
+    clipped,
+    count,
+    entry_of,
+    problem_of,
+    seconds_of,
+    short_model,
+    when,
+)
 from pipeline.analysis.speed import speed_text
 from pipeline.analysis.text import figure
 from pipeline.cli.past import PAST_FORMAT, Request, past_parser, print_columns
@@ -51,15 +61,16 @@ def _cells(run: RunRecord, swept: set[str]) -> Cells:
         f"{run.metrics[f'rows_{what}']:,.0f} {what}" for what in ("reused", "failed") if run.metrics.get(f"rows_{what}")
     ]
     notes += [problem_of(run)]
-    cells = {name: clipped(entry[name] or "") for name in ("id", "status", "job", "name", "model")}
+    cells = {name: clipped(entry[name] or "") for name in ("id", "status", "job", "name")}
     return cells | {
         "started": when(run),
+        "model": clipped(short_model(run), 80),
         "task": clipped(" > ".join(step.name for step in run.steps) or entry["task"] or ""),
         "ran on": clipped(" ".join(str(entry[name]) for name in ("engine", "device", "precision") if entry[name])),
         "rows": count(run.metrics.get("rows")) if entry["job"] == "predict" else "",
         "speed": speed_text(run),
         "seconds": "" if seconds is None else figure(seconds),
-        "notes": "; ".join(clipped(note, 100) for note in notes if note),
+        "notes": "; ".join(clipped(note, 120) for note in notes if note),
     }
 
 

@@ -132,4 +132,8 @@ def place_of(model: Any) -> str:
 
 
 def model_of(run: RunRecord) -> str:
-    return str(run.model.get("name") or " > ".join(models_asked(run).values()))
+    """The name that the model turned out to have, or else what was asked for; in a chain, each step's."""
+    asked = models_asked(run)
+    found = {"": run.model} if "" in asked else {step.name: step.model for step in run.steps}
+    # MLflow's params lose the order of the steps.
+    return " > ".join(str(at(found, step, "name") or asked.get(step, "")) for step in found | asked)

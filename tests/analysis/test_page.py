@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.makers import BRIEF, affine_onnx
+from tests.nights import night, worked
 
 pytestmark = pytest.mark.slow
 HOSTILE = "<img src=x onerror=alert(1)><b>&amp;.onnx"
@@ -48,3 +49,20 @@ def test_the_page_draws_offline_and_names_stay_text(command, page, net):
 
     page.set_viewport_size({"width": 420, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_a_history_draws_and_labels_stay_text(command, page):
+    for day, rate in enumerate([100, 101, 99, 100, 40]):
+        night(day, {"metrics": worked(rate), "label_counts": {HOSTILE: 5, "other": 5}, "model.revision": HOSTILE * day})
+    command("history", "--html", "history.html", expect=3)
+    trouble = []
+    for event in ("pageerror", "dialog"):
+        page.on(event, lambda happened: trouble.append(happened.message))
+    page.goto(Path("history.html").absolute().as_uri())
+    page.wait_for_selector("#history-0-3 .point")
+
+    # Five runs, one ring and four changes.
+    assert page.locator("#history-0-0 .scatterlayer .point").count() == 10
+    assert HOSTILE in page.locator("#history-0-1 .legend").text_content()
+    assert "2.50x slower" in page.locator(".conclusion").inner_text()
+    assert (page.locator("img, b").count(), trouble) == (0, [])

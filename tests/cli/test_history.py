@@ -120,7 +120,7 @@ def test_too_few_runs_are_not_judged(history):
     night(2, {"metrics.throughput_per_s": 1, "label_counts": {"NEGATIVE": 500}})
     found = history()
     assert found["verdict"] == "unjudged"
-    assert ["takes 3 earlier runs" in line for line in found["conclusion"]] == [False, True, True]
+    assert found["conclusion"][0].endswith("takes 3 earlier runs, and it has 2.")
 
 
 def test_a_share_that_moved_is_named_with_what_changed(capsys):

@@ -76,6 +76,7 @@ def test_where_runs_are(listed, monkeypatch):
         ("--status=faild", "Did you mean 'failed'"),
         ("--limit=-1", "Give 0"),
         ("model=sst2", "--model"),
+        ("output_dir=${oc.env:NOT_SET}", "NOT_SET"),
         ("nowhere", "There is no"),
         ("output_dir=nowhere", "Check output_dir"),
     ],
