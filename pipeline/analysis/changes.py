@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.analysis.same_job import Traits
+from pipeline.analysis.speed import Part
 from pipeline.analysis.text import shown
 from pipeline.records.past import at
 from pipeline.records.run import hardware_of, is_figure
@@ -55,7 +56,8 @@ def _facts(traits: Traits) -> Iterator[tuple[str, str, dict[str, Any]]]:
         facts = {"hardware": hardware_of(machine), "memory": memory, "driver": ", ".join(map(str, drivers))}
         yield "machine", "", facts | {"os": machine.get("os")}
     yield "input", "", {key: run.data[key] for key in ("rows", "sha256", "files_sha256", "shapes") if key in run.data}
-    for part in run.steps or [vars(run)]:
+    parts: Sequence[Part] = run.steps or [vars(run)]
+    for part in parts:
         step = f"steps.{part['name']}." if run.steps else ""
         model, engine = part["model"], part["engine"]
         yield "model", step, {step + key: model[key] for key in ("sha256", "revision") if key in model}

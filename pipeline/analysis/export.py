@@ -6,7 +6,6 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +26,10 @@ MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](
 
 def write_report(report: Report, folder: Path, histories: Sequence["Drawing"] = ()) -> Path:
     """Write the report in every format, and return the HTML page's path."""
-    for suffix, render in {
-        "html": partial(as_html, histories=histories),
-        "md": as_markdown,
-        "csv": as_csv,
-        "json": as_json,
-    }.items():
+    texts = {"html": as_html(report, histories=histories), "md": as_markdown(report), "csv": as_csv(report)}
+    for suffix, text in (texts | {"json": as_json(report)}).items():
         with replacing(folder / f"report.{suffix}") as draft:
-            draft.write_text(render(report), encoding="utf-8", errors="replace", newline="")
+            draft.write_text(text, encoding="utf-8", errors="replace", newline="")
     return folder / "report.html"
 
 

@@ -69,7 +69,7 @@ def _speed(series: Series, step: str | None) -> Chart:
         band = {"fill": "tonexty", "fillcolor": "rgba(0,114,178,0.13)", "name": "usual spread", "showlegend": True}
         data += [edge | {"y": [s.low for _, s in judged]}, edge | {"y": [min(s.high, top) for _, s in judged], **band}]
     if timed:
-        data.append(_line("speed", COLOURS[0], timed, lambda part: part.speed and part.speed.value))
+        data.append(_line("speed", COLOURS[0], timed, lambda part: part.speed.value if part.speed else None))
         data += _rings(
             [(point, part, part.speed.value) for point, part in timed if part.speed and _moved(part, "speed")]
         )

@@ -181,4 +181,4 @@ def _figures_entry(part: Figures) -> dict[str, Any]:
 
 def _usual(verdict: Verdict | None) -> dict[str, float | None]:
     shift = verdict.shifts[0] if verdict and verdict.shifts else None
-    return {key: shift and getattr(shift, key) for key in ("usual", "low", "high")}
+    return {key: getattr(shift, key, None) for key in ("usual", "low", "high")}

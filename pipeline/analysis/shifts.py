@@ -125,7 +125,7 @@ def _judge_shares(labels: list[str], other: int | None, counts: Floats, before: 
     if (runs := min(len(before), MOST_RUNS)) < FEWEST_RUNS:
         return Verdict(runs)
     table = np.array([*before[-runs:], counts])
-    totals, is_known = table.sum(axis=1, keepdims=True), table.any(axis=0)
+    totals, is_known = table.sum(axis=1, keepdims=True), table.sum(axis=0) > 0
     if other is not None:
         # Where rare labels were counted together, one that is missing may have been as common as the rarest named.
         rarest = np.where(table > 0, table, np.inf).min(axis=1, keepdims=True)

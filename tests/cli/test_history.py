@@ -85,6 +85,8 @@ def test_picking_another_job(history, capsys):
 
 def test_with_no_runs_cron_does_not_hear_zero():
     assert main(["history"]) == 2
+    usual_nights()
+    assert main(["history", "--since", "1d"]) == 2
 
 
 @pytest.mark.parametrize(
