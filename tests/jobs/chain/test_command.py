@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -38,13 +40,17 @@ def assert_right(output="out.parquet"):
 
 
 def test_a_second_run_is_turned_away_and_a_killed_one_repeats_no_saved_work(command, slow, tmp_path):
-    first = subprocess.Popen([sys.executable, "-m", "pipeline", *slow], env={**os.environ, "DELAY": "0.3"})
+    first = subprocess.Popen([sys.executable, "-m", "pipeline", *slow], env={**os.environ, "DELAY": "0.1"})
     try:
-        wait_until(lambda: Path("seen").exists())
-        assert "Another job is writing" in command(*slow, expect=2).stderr
         wait_until(lambda: list(Path(".out.parquet.partial/steps/times").glob("*/*.arrow")))
+        for process in processes_in(tmp_path):
+            process.suspend()
+        assert "Another job is writing" in command(*slow, expect=2).stderr
     finally:
         first.kill()
+        for process in processes_in(tmp_path):
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
     first.wait()
     wait_until(lambda: not processes_in(tmp_path))
     assert not Path("out.parquet").exists()
