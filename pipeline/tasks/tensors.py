@@ -180,14 +180,18 @@ class Tensors(Task):
             return np.array([cell]).astype(str)
         try:
             value = None if isinstance(cell, str) and cell.strip().lower() in GAPS else cell
-            if isinstance(value, str):
-                value = json.loads(value) if value.lstrip().startswith("[") else parse_number(value, decimal)
+            if isinstance(value, str) and value.lstrip().startswith("["):
+                value = json.loads(value)
+            elif isinstance(value, str):
+                # Of the type that `_whole_column` gives, so that no other row of the window decides this one's answer.
+                number = parse_number(value, decimal)
+                value = number if "int" in str(spec.dtype) else float(number)
             array = np.array([float(value) if isinstance(value, Decimal) else value])
             if has_gap := array.dtype.kind == "O" and None in (values := array.ravel().tolist()):
                 array = np.array([math.nan if each is None else each for each in values]).reshape(array.shape)
             if array.dtype.kind not in "biuf":
                 raise ValueError
-        except (ValueError, RecursionError):
+        except (ValueError, OverflowError, RecursionError):
             raise ValueError(
                 f"column '{column}' holds {str(cell)[:40]!r}, not a number or an array of numbers"
             ) from None

@@ -167,3 +167,11 @@ def test_the_gate_holds_few_large_rows(order, monkeypatch):
     found = drawn(values[::order])
     monkeypatch.undo()
     assert found == drawn(values, 10)
+
+
+@pytest.mark.parametrize("cell", ["1", "99999999999999999999"])
+def test_a_number_is_read_alike_beside_a_bad_row(net, cell):
+    rows, task = Rows(pa.table({name: [cell, "none"] for name in "abcd"})), Tensors()
+    task.prepare(read_model(net), TableDataset(rows.table, DataConfig()))
+    alone, beside = (task.encode(each).feeds(np.array([0]))["x"] for each in (rows.take(np.array([0])), rows))
+    assert alone.tolist() == beside.tolist() == [[np.float32(cell)] * 4]
