@@ -8,7 +8,7 @@ import inspect
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -77,11 +77,12 @@ def _was_raised(was: str, is_now: str) -> bool:
 
 
 def _of_task(task: Task) -> Settings:
-    values = {option.name: getattr(task, option.name) for option in fields(task)} if _is_ours(task) else {}  # type: ignore[arg-type]
     if type(task).identity is not Task.identity:
-        values["identity()"] = task.identity()
-    elif not _is_ours(task):
-        inherited = [name for name in OF_THE_INPUT if any(map(_is_ours_task, type(task).__mro__))]
+        values = {"identity()": task.identity()}
+    elif _is_ours(task) and is_dataclass(task):
+        values = {option.name: getattr(task, option.name) for option in fields(task)}
+    else:
+        inherited = OF_THE_INPUT if any(map(_is_bundled_task, type(task).__mro__)) else ()
         values = {name: value for name, value in task.identity()[1].items() if name not in inherited}
     named = {f"task.{name}": value for name, value in values.items()}
     yield from (named | task.deciding_settings()).items()
@@ -182,7 +183,7 @@ def _is_ours(instance: object) -> bool:
     return type(instance).__module__.startswith("pipeline.")
 
 
-def _is_ours_task(kind: type) -> bool:
+def _is_bundled_task(kind: type) -> bool:
     return kind is not Task and kind.__module__.startswith("pipeline.")
 
 
