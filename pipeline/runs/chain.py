@@ -77,7 +77,7 @@ class ChainSupervisor(Supervisor):
     @contextmanager
     def _turn(self, step: Step) -> Iterator[Path | None]:
         """In a sweep, wait for any job that is doing the same step after the same others, and say where it is kept."""
-        if not self._request.sweep_id or step is self._steps[-1]:
+        if not self._request.sweep_id or self._request.reproduces or step is self._steps[-1]:
             yield None
             return
         until = self._steps[: self._steps.index(step) + 1]
@@ -133,8 +133,9 @@ class ChainSupervisor(Supervisor):
         metrics, steps = self.record.metrics, [step.metrics for step in self.record.steps]
         metrics["predict_s"] = self._seconds + metrics.write_s
         metrics["peak_rss_mb"] = max(each.peak_rss_mb for each in (metrics, *steps))
-        if metrics.rows_computed:
-            metrics["throughput_per_s"] = metrics.rows_computed / metrics.predict_s
+        # A step that was resumed has spent time that is not known. A shared one does not say which rows it repeated.
+        if metrics.rows_computed and not any(each.rows_resumed for each in steps):
+            metrics["throughput_per_s"] = (metrics.rows_computed + metrics.rows_repeated) / metrics.predict_s
 
 
 def _how_it_runs(step: Step) -> dict[str, Any]:
