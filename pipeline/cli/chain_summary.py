@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pipeline.analysis.figures import SCORES
 from pipeline.analysis.text import FIGURES, SETTINGS, figures_for
 from pipeline.cli.terminal import print_table, say
-from pipeline.records.run import STEPS_FOLDER, RunRecord
+from pipeline.records.run import RunRecord
+from pipeline.records.steps import seconds_of, step_records
 
 WHAT_RAN = ("model", "task", "engine", "device", "precision")
 QUALITY = ("WER", "CER", *SCORES.values())
@@ -14,7 +15,7 @@ STAGE_HEADERS = {"execute": "run"}
 
 
 def print_steps(chain: RunRecord) -> None:
-    steps = {step.name: RunRecord.load(chain.folder / STEPS_FOLDER / step.name) for step in chain.steps}
+    steps = step_records(chain)
     columns = {name: SETTINGS[name] for name in WHAT_RAN} | {"gate": _verdict} | figures_for([*steps.values()], QUALITY)
     say()
     print_table(
@@ -38,7 +39,7 @@ def _print_costs(chain: RunRecord, steps: Mapping[str, RunRecord]) -> None:
     ]
     stages = list(dict.fromkeys(stage for step in steps.values() for stage in step.stages))
     headers = ["step", "rows", *counts, *(f"{STAGE_HEADERS.get(stage, stage)} s" for stage in stages), "all s", "share"]
-    whole, blanks = _seconds(chain), [""] * (len(headers) - 3)
+    whole, blanks = seconds_of(chain), [""] * (len(headers) - 3)
 
     def row(name: str, cells: list[str], seconds: float) -> list[str]:
         return [name, *cells, f"{seconds:.1f}", f"{seconds / whole:.0%}"]
@@ -47,12 +48,8 @@ def _print_costs(chain: RunRecord, steps: Mapping[str, RunRecord]) -> None:
     for name, step in steps.items():
         cells = [f"{step.metrics.get(key, 0):,}" for key in ("rows", *(f"rows_{kind}" for kind in counts))]
         cells += [f"{step.stages[stage].seconds:.1f}" if stage in step.stages else "-" for stage in stages]
-        rows.append(row(name, cells, _seconds(step)))
+        rows.append(row(name, cells, seconds_of(step)))
     # Starting each step's process, tracking it, and in a sweep waiting for another job's turn at it.
-    rows.append(row("(between)", blanks, max(0, chain.stages.steps.seconds - sum(map(_seconds, steps.values())))))
+    rows.append(row("(between)", blanks, max(0, chain.stages.steps.seconds - sum(map(seconds_of, steps.values())))))
     rows.append(row("(write)", blanks, chain.stages.write.seconds))
     print_table(headers, rows, numeric=headers[1:])
-
-
-def _seconds(run: RunRecord) -> float:
-    return float(sum(stage.seconds for stage in run.stages.values()))

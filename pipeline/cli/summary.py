@@ -13,6 +13,7 @@ from pipeline.cli.terminal import print_table, say, short_path
 from pipeline.engines.placement import listed
 from pipeline.files import is_uri
 from pipeline.records.run import LOADGEN_FOLDER, PLOT_NAME, RunRecord, Section, SweepRecord
+from pipeline.records.steps import seconds_of
 
 #: The most rows that a table prints. A longer table is cut on the terminal, and whole in the files.
 MOST_ROWS = 40
@@ -31,8 +32,7 @@ def print_run(record: RunRecord) -> None:
 
 def _print_chain(record: RunRecord) -> None:
     print_steps(record)
-    seconds = sum(stage.seconds for stage in record.stages.values())
-    say(f"Took {seconds:.1f} s, and {figure(record.metrics.peak_rss_mb)} MB at the peak")
+    say(f"Took {seconds_of(record):.1f} s, and {figure(record.metrics.peak_rss_mb)} MB at the peak")
     _print_output(record)
 
 
@@ -95,7 +95,7 @@ def print_differences(found: Sequence[Difference], before: str, after: str) -> N
 
 
 def _cut(key: str, value: str) -> str:
-    return value[:12] if key in ("sha256", "files_sha256", "git_commit") and value else value or "-"
+    return value[:12] if key.endswith(("sha256", "git_commit")) and value else value or "-"
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config.settings import leaves
 from pipeline.records.run import RunRecord, SweepRecord, is_figure
+from pipeline.records.steps import seconds_of, step_summaries
 
 ID_TAG = "id"
 #: The tag that holds a lease's end, in seconds since 1970.
@@ -14,6 +15,8 @@ LEASE_TAG = "alive_until"
 # Under a name of its own, so that a search for run folders does not find each run twice.
 RECORD_ARTIFACT = "record.json"
 PARENT_TAG = "mlflow.parentRunId"
+#: The tags in which a child has our id of its parent.
+SWEEP_TAG, CHAIN_TAG = "sweep_id", "step.chain_id"
 TAGGED_SECTIONS = ("error", "device", "engine", "model", "task", "data", "build", "environment", "reproduces")
 # MLflow's limits. The artifacts hold every key and value whole.
 LONGEST_KEY = 240
@@ -23,13 +26,19 @@ LONGEST_VALUE = 5000
 def params_of(record: RunRecord) -> dict[str, str]:
     # A param can never change, and a sweep may be resumed with other settings.
     config = {} if isinstance(record, SweepRecord) else record.config
+    if config.get("steps"):
+        # These hold only the defaults, since in a chain each step has its own.
+        config = {key: value for key, value in config.items() if key not in ("model", "task")}
     return {key: _text(value) for key, value in _flat(config).items()}
 
 
 def tags_of(record: RunRecord) -> dict[str, str]:
     ours = {
         ID_TAG: record.id,
-        "sweep_id": record.sweep_id,
+        SWEEP_TAG: record.sweep_id,
+        "step": record.step,
+        "overrides": " ".join(record.overrides) or None,
+        "label_counts": json.dumps(record.label_counts, ensure_ascii=False) if record.label_counts else None,
         "status": record.status,
         "folder": str(record.folder),
         "cores": record.cores,
@@ -38,15 +47,23 @@ def tags_of(record: RunRecord) -> dict[str, str]:
         **{name: getattr(record, name) for name in TAGGED_SECTIONS},
     }
     if isinstance(record, SweepRecord):
-        ours |= {"kind": record.kind, "overrides": " ".join(record.overrides)}
-        ours |= {"mlflow.note.content": "\n\n".join(record.conclusion) or None}
+        ours |= {"kind": record.kind, "mlflow.note.content": "\n\n".join(record.conclusion) or None}
     tags = _flat(record.config.tracking.tags) | _flat(ours)
     return {key: _text(value) for key, value in tags.items() if value not in (None, {})}
+
+
+def lineage_of(record: RunRecord) -> dict[str, str]:
+    """The tags that an open run has, by which it and its parent find each other."""
+    tags = _flat({ID_TAG: record.id, SWEEP_TAG: record.sweep_id, "step": record.step})
+    return {key: value for key, value in tags.items() if value}
 
 
 def metrics_of(record: RunRecord) -> dict[str, float]:
     figures = record.metrics | {f"{name}_seconds": stage["seconds"] for name, stage in record.stages.items()}
     figures |= {f"parity_{name}": value for name, value in record.build.get("parity", {}).items()}
+    for name, step in step_summaries(record).items():
+        counts = {key: value for key, value in step.metrics.items() if key.startswith("rows")}
+        figures[f"steps.{name}"] = {"seconds": seconds_of(step), **counts}
     return {key: float(value) for key, value in _flat(figures).items() if is_figure(value)}
 
 
@@ -61,8 +78,13 @@ def series_of(record: RunRecord) -> list[tuple[str, float, int]]:
 def run_name(record: RunRecord) -> str:
     if isinstance(record, SweepRecord):
         return record.config.tracking.run_name or f"{record.kind} {record.id}"
+    if steps := record.config.get("steps"):
+        return record.config.tracking.run_name or " > ".join(steps)
     parts = (record.model.get("name"), record.engine.get("name"), record.device.get("resolved"))
-    return record.config.tracking.run_name or " ".join(filter(None, parts)) or record.id
+    what_ran = " ".join(filter(None, parts))
+    if record.step:
+        return ": ".join(filter(None, (record.step.name, what_ran)))
+    return record.config.tracking.run_name or what_ran or record.id
 
 
 def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:

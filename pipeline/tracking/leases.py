@@ -78,6 +78,8 @@ def close_expired_runs(uri: str, experiment: str, timeout_s: float) -> list[str]
 def _close(client: MlflowClient, experiment: str) -> Iterator[str]:
     running = list(pages(client.search_runs, [experiment], "attributes.status = 'RUNNING'"))
     waited_for = {run.data.tags.get(PARENT_TAG) for run in running if not _has_expired(run)}
+    # A step that is alive vouches for its chain, and so for the chain's sweep.
+    waited_for |= {run.data.tags.get(PARENT_TAG) for run in running if run.info.run_id in waited_for}
     told = {"status": "killed", "error.message": WENT_SILENT}
     for run in running:
         if _has_expired(run) and run.info.run_id not in waited_for:

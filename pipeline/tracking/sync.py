@@ -11,8 +11,9 @@ from pipeline.config.secrets import MASK, Secrets
 from pipeline.errors import PipelineError, RequestError
 from pipeline.process.parent import quietly
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock
+from pipeline.records.steps import CHAIN_STAGES, step_records
 from pipeline.tracking.store import Destination, resolve_uri, sqlite_path
-from pipeline.tracking.tracker import LOCAL_PATIENCE_S, NOT_UPLOADED, Tracker, TrackingError
+from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Tracker, TrackingError
 
 # Parents first, so that their children find them.
 KINDS: tuple[type[RunRecord], ...] = (SweepRecord, RunRecord)
@@ -63,10 +64,11 @@ def close_expired(server: Destination) -> list[str]:
 
 
 def upload_late(record: RunRecord, destination: Destination, tracker: Tracker) -> None:
-    record.warnings = [text for text in record.warnings if not text.startswith(NOT_UPLOADED)]
-    record.tracking.update(uri=Secrets.found_in({"uri": destination.uri}).mask_text(destination.uri))
-    record.run_id = tracker.upload(record, destination)
-    record.save()
+    # The chain may now go to another store than its first steps did.
+    for step in step_records(record).values():
+        step.run_id = None
+        step.save()
+    tracker.upload_late(record, destination)
 
 
 def is_pending(record: RunRecord) -> bool:
@@ -75,7 +77,10 @@ def is_pending(record: RunRecord) -> bool:
 
 def close_if_abandoned(record: RunRecord) -> None:
     if record.status == "running":
-        stage = next((name for name in record.config.get("stages", ()) if name not in record.stages), "execute")
+        for step in step_records(record).values():
+            close_if_abandoned(step)
+        stages = CHAIN_STAGES if record.config.get("steps") else record.config.get("stages", ())
+        stage = next((name for name in stages if name not in record.stages), "execute")
         record.end("killed", stage, "The command ended before it could close the run.")
         record.save()
 

@@ -6,10 +6,12 @@ import sys
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
+from pipeline.config.secrets import Secrets
 from pipeline.errors import PipelineError, RunError
 from pipeline.process.child import Outcome, hear_parent
 from pipeline.process.parent import Capture, Child
 from pipeline.records.run import RunRecord
+from pipeline.records.steps import step_records
 from pipeline.tracking.store import Destination, sqlite_path
 
 # For importing MLflow, and for waiting on a local database that other commands are using.
@@ -85,8 +87,10 @@ class Tracker(AbstractContextManager["Tracker"]):
 
     def open(self, record: RunRecord, destination: Destination) -> None:
         """Start the MLflow run, without waiting for it."""
-        self._timed_out = None
-        self._send(record, destination)
+        if not record.step:
+            self._timed_out = None
+        if not self._timed_out:
+            self._send(record, destination)
 
     def settle(self) -> Reply:
         """Wait until the helper is idle."""
@@ -117,13 +121,29 @@ class Tracker(AbstractContextManager["Tracker"]):
             self.settle()
 
     def upload(self, record: RunRecord, destination: Destination) -> str:
-        """Fill and close the MLflow run, and return its id."""
+        """Fill and close the MLflow run, and return its id. A chain gets one only once all its steps have theirs."""
+        try:
+            for step in step_records(record).values():
+                if step.run_id is None:
+                    self.upload_late(step, destination)
+            return self._upload(record, destination)
+        finally:
+            if not record.step:
+                self._timed_out = None
+
+    def upload_late(self, record: RunRecord, destination: Destination) -> None:
+        """Upload a record that has been saved, and note in it where it went."""
+        record.warnings = [text for text in record.warnings if not text.startswith(NOT_UPLOADED)]
+        record.tracking.update(uri=Secrets.found_in({"uri": destination.uri}).mask_text(destination.uri))
+        record.run_id = self.upload(record, destination)
+        record.save()
+
+    def _upload(self, record: RunRecord, destination: Destination) -> str:
         self.settle()
-        # A server that has already kept this run waiting gets no second wait.
-        reply, self._timed_out = self._timed_out, None
-        if reply is None:
+        # A server that has already kept this run, or its chain, waiting gets no second wait.
+        if (reply := self._timed_out) is None:
             self._send(record, destination)
-            reply, self._timed_out = self.settle(), None
+            reply = self.settle()
         if reply.problem:
             raise TrackingError(f"Tracking at {destination.uri} failed: {reply.problem}.")
         return reply.run_id

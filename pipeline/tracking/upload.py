@@ -16,7 +16,7 @@ from pipeline.files import is_uri
 from pipeline.process.child import as_pipeline_error, tell_parent
 from pipeline.records.run import ANSWERS_NAME, LOADGEN_FOLDER, PREDICTIONS_NAME, RunRecord, Section, SweepRecord
 from pipeline.tracking import flatten
-from pipeline.tracking.flatten import ID_TAG, LEASE_TAG, PARENT_TAG, RECORD_ARTIFACT
+from pipeline.tracking.flatten import CHAIN_TAG, ID_TAG, LEASE_TAG, PARENT_TAG, RECORD_ARTIFACT, SWEEP_TAG
 from pipeline.tracking.leases import WENT_SILENT, Leases, lease_until
 from pipeline.tracking.store import Destination, artifact_root, connect, exclusive, fail_fast, pages, require_one_host
 from pipeline.tracking.tracker import LOCAL_PATIENCE_S, Reply, Working
@@ -97,7 +97,9 @@ class Upload:
                 self.client().set_tag(run_id, LEASE_TAG, lease_until(self._destination.lease_s), synchronous=True)
             return run_id
         if isinstance(record, SweepRecord):
-            self._adopt(record, run_id)
+            self._adopt(SWEEP_TAG, record.id, run_id)
+        elif record.config.get("steps"):
+            self._adopt(CHAIN_TAG, record.id, run_id)
         # With a fixed timestamp, MLflow stores a metric once however often it is sent.
         ended = _milliseconds(record.ended)
         metrics = [Metric(key, value, ended, step) for key, value, step in flatten.series_of(record)]
@@ -127,8 +129,8 @@ class Upload:
             if found[0].data.tags.get("error.message") == WENT_SILENT:
                 self.client().delete_tag(found[0].info.run_id, "error.message")
             return str(found[0].info.run_id)
-        tags = {ID_TAG: record.id} | ({"sweep_id": record.sweep_id} if record.sweep_id else {})
-        if record.sweep_id and (parents := self._find(experiment, record.sweep_id)):
+        tags = flatten.lineage_of(record)
+        if (parent := tags.get(CHAIN_TAG) or tags.get(SWEEP_TAG)) and (parents := self._find(experiment, parent)):
             tags[PARENT_TAG] = parents[0].info.run_id
         if self._destination.is_shared:
             tags[LEASE_TAG] = lease_until(self._destination.lease_s)
@@ -140,9 +142,9 @@ class Upload:
         found = pages(self.client().search_runs, [experiment], f"tags.{ID_TAG} = '{our_id}'")
         return sorted(found, key=lambda run: ("status" not in run.data.tags, run.info.run_id))
 
-    def _adopt(self, sweep: SweepRecord, run_id: str) -> None:
-        """Link the sweep to the children that reached the store before their parent did."""
-        for run in pages(self.client().search_runs, [self._experiment_id()], f"tags.sweep_id = '{sweep.id}'"):
+    def _adopt(self, tag: str, our_id: str, run_id: str) -> None:
+        """Link a sweep or a chain to the children that reached the store before their parent did."""
+        for run in pages(self.client().search_runs, [self._experiment_id()], f"tags.`{tag}` = '{our_id}'"):
             # Asked for at every run, so that the parent's deadline restarts before each page.
             client = self.client()
             if run.data.tags.get(PARENT_TAG) != run_id:

@@ -15,12 +15,12 @@ def test_a_run_is_found_past_the_first_page_of_experiments_and_of_runs():
         end = (page_token or 0) + 1000
         return PagedList(items[end - 1000 : end], end if end < len(items) else None)
 
-    experiments = [SimpleNamespace(experiment_id=number) for number in range(2500)]
+    experiments = [SimpleNamespace(experiment_id=number, name="") for number in range(2500)]
     client = SimpleNamespace(
         search_experiments=lambda page_token=None: paged(experiments, page_token),
         search_runs=lambda ids, _, page_token=None: paged(list(range(1200 if 2499 in ids else 0)), page_token),
     )
-    assert list(download._search(client, "")) == list(range(1200))
+    assert list(download.search(client, "")) == list(range(1200))
 
 
 @pytest.mark.parametrize(
