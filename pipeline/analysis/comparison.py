@@ -5,23 +5,39 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline.analysis.figures import AUDIO_RATE, SCORES, Ratio, process_costs, ratio_of, speed_metric
+from pipeline.analysis.figures import AUDIO_RATE, ERROR_RATES, SCORES, Ratio, process_costs, ratio_of, speed_metric
 from pipeline.analysis.labels import Labels, describe
+from pipeline.analysis.reuse import computing_speeds, saved_work
 from pipeline.analysis.text import SETTINGS, one_line, shown, times_tokens
 from pipeline.config.settings import leaves, settings_of
 from pipeline.errors import RequestError
 from pipeline.records.run import RunRecord, hardware_of
+from pipeline.records.steps import step_summaries
 
 COMPARISON_FORMAT = 1
 DEFAULT_THRESHOLD = 0.05
 WORST_FIRST = ("slower", "inconclusive", "faster", "same")
 NOT_CHOSEN = ("model", "task", "scenario", "executor")
-PARTS: dict[str, Callable[[RunRecord], Mapping[str, Any]]] = {
+
+Reader = Callable[[RunRecord], Mapping[str, Any]]
+
+
+def _by_step(read: Reader) -> Reader:
+    def read_steps(run: RunRecord) -> Mapping[str, Any]:
+        steps = step_summaries(run)
+        return {f"steps.{name}.{key}": value for name in steps for key, value in read(steps[name]).items()} or read(run)
+
+    return read_steps
+
+
+PARTS: dict[str, Reader] = {
     "config": lambda run: settings_of(run.config),
-    "model": lambda run: {key: run.model.get(key) for key in ("name", "sha256", "revision")},
+    "model": _by_step(lambda run: {key: run.model.get(key) for key in ("name", "sha256", "revision")}),
     "data": lambda run: {key: run.data.get(key) for key in ("sha256", "files_sha256", "rows")},
     # What `auto` came to.
-    "effective": lambda run: {key: show(run) for key, show in SETTINGS.items() if key not in NOT_CHOSEN and show(run)},
+    "effective": _by_step(
+        lambda run: {k: show(run) for k, show in SETTINGS.items() if k not in NOT_CHOSEN and show(run)}
+    ),
     "environment": lambda run: {key: value for key, value in leaves(run.environment) if key != "working_dir"},
 }
 
@@ -57,10 +73,24 @@ class Case:
 
     @property
     def metric(self) -> str:
-        return speed_metric([*self.base, *self.new])
+        runs = [*self.base, *self.new]
+        speeds = any(map(saved_work, runs)) and computing_speeds(runs)
+        return speeds[0].metric if speeds else speed_metric(runs)
+
+    @property
+    def why_not_timed(self) -> str | None:
+        runs = [*self.base, *self.new]
+        if (partial := next(filter(saved_work, runs), None)) and not computing_speeds(runs):
+            return f"Run {partial.id} reused earlier results, so the two did not do the same work."
+        return None
 
     @property
     def costs(self) -> tuple[list[float], list[float]]:
+        if reason := self.why_not_timed:
+            raise RequestError(f"{reason} Add --live, which computes every row on both sides.")
+        if any(map(saved_work, runs := [*self.base, *self.new])):
+            costs = [1 / speed.value for speed in computing_speeds(runs) or ()]
+            return costs[: len(self.base)], costs[len(self.base) :]
         base, new = (process_costs(side, self.metric) for side in (self.base, self.new))
         if not (base and new):
             raise RequestError(f"Run {(self.new if base else self.base)[0].id} has no timings. Name one that has.")
@@ -74,8 +104,8 @@ class Case:
     @property
     def changed_scores(self) -> list[Difference]:
         """The scores against labels that both sides have, and that differ."""
-        base, new = self.base[-1].metrics, self.new[-1].metrics
-        shared = [name for name in (*SCORES, "wer", "cer") if name in base and name in new]
+        base, new = (_by_step(lambda run: run.metrics)(side[-1]) for side in (self.base, self.new))
+        shared = [name for name in base if name in new and name.rpartition(".")[2] in (*SCORES, *ERROR_RATES)]
         where = f" for {describe(self.labels)}" if self.labels else ""
         found = (Difference("scores", name + where, f"{base[name]:.5g}", f"{new[name]:.5g}") for name in shared)
         return [each for each in found if each.base != each.new]
@@ -151,7 +181,7 @@ def match_cases(base: Sequence[RunRecord], new: Sequence[RunRecord], threshold: 
                 f"Of the runs {old[-1].id} and {latest[-1].id}, one generates text and the other does not, so their "
                 "timings do not compare. Give both the same task: tensors or generate."
             )
-        if old and latest and len({AUDIO_RATE in run.metrics and run.task.name for run in (old[-1], latest[-1])}) > 1:
+        if old and latest and not _have_one_pace(old[-1], latest[-1]):
             raise RequestError(
                 f"The runs {old[-1].id} and {latest[-1].id} have the tasks {old[-1].task.get('name')} and "
                 f"{latest[-1].task.get('name')}, so their timings do not compare. Name two runs of one task."
@@ -163,6 +193,13 @@ def match_cases(base: Sequence[RunRecord], new: Sequence[RunRecord], threshold: 
         elif old or latest:
             (comparison.missing if old else comparison.added).append(labels)
     return comparison
+
+
+def _have_one_pace(old: RunRecord, new: RunRecord) -> bool:
+    """Speech is timed by its audio, of which an update may have computed none."""
+    if (saved_work(old) or saved_work(new)) and old.task.name == new.task.name:
+        return True
+    return len({AUDIO_RATE in run.metrics and run.task.name for run in (old, new)}) == 1
 
 
 def _by_case(
@@ -179,7 +216,8 @@ def _by_case(
 def _comparable(runs: Sequence[RunRecord]) -> list[RunRecord]:
     """The finished repeats of a case that can be pooled: those whose model and data are the last one's."""
     finished = [run for run in runs if run.status == "finished"]
-    return [run for run in finished if run.digests() == finished[-1].digests()]
+    alike = [run for run in finished if run.digests() == finished[-1].digests()]
+    return [run for run in alike if not saved_work(run)] or alike[-1:]
 
 
 def differences(pairs: Sequence[tuple[RunRecord, RunRecord]]) -> list[Difference]:

@@ -16,11 +16,12 @@ AUDIO_RATE = "audio_s_per_s"
 SCORES = {"accuracy": "accuracy", "macro_f1": "macro F1", "ndcg_at_10": "nDCG@10", "mrr_at_10": "MRR@10"}
 SCORES |= {"entity_f1": "entity F1", "token_f1": "token F1", "rouge_l": "ROUGE-L", "chrf": "chrF"}
 SCORES |= {"exact_match": "exact match", "map": "mAP"}
+ERROR_RATES = ("wer", "cer")
 HIGHER_IS_BETTER = ("_per_s", "accuracy", "f1", "agreement", "_precision", "_recall")
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in SCORES or metric.endswith(HIGHER_IS_BETTER)
+    return metric.rpartition(".")[2] in SCORES or metric.endswith(HIGHER_IS_BETTER)
 
 
 def worst_value(metric: str) -> float:

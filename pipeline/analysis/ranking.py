@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pipeline.analysis import figures
 from pipeline.analysis.figures import AUDIO_RATE, DECODE_RATE, FIRST_TOKEN, LATENCY, MAX_LOAD, THROUGHPUT, Ratio
 from pipeline.analysis.labels import PHASE, Labels, describe, label, label_unfinished
+from pipeline.analysis.reuse import as_ranked, saved_work
 from pipeline.analysis.text import ENCODER_S, figure, figures_for, goes_by_tokens, metric, one_line
+from pipeline.config.settings import OF_A_STEP
 from pipeline.records.run import RunRecord
 
 TABLE_SCORES = {name: header for name, header in figures.SCORES.items() if name != "macro_f1"}
@@ -25,6 +27,8 @@ TABLE_METRICS = (
     *("ttft_ms", "tokens_per_s", "tpot_p99_ms", "token_agreement", "perplexity", AUDIO_RATE, "wer"),
 )
 NAMED_TIES = 3
+#: The label of a group whose runs have no speed to rank.
+REUSED = {"rows": "reused"}
 
 
 @dataclass
@@ -62,6 +66,9 @@ class Group:
         """Headers, cells, and the headers of the numeric columns."""
         runs = [row.run for row in self.rows]
         columns = figures_for(runs, TABLE_FIGURES)
+        # A score that only one step has is shown under its plain name.
+        of_steps = (name for run in runs for name in run.metrics if OF_A_STEP.sub("", name) not in run.metrics)
+        columns |= {name: metric(name) for name in of_steps}
         is_shown = self.objective in TABLE_METRICS and (self.objective != THROUGHPUT or "rows/s" in columns)
         if not is_shown and any(self.objective in run.metrics for run in runs):
             columns[self.objective] = metric(self.objective)
@@ -70,7 +77,8 @@ class Group:
         for row in self.rows:
             names = [row.labels[key] for key in settings] or [row.run.id]
             speed_up = "baseline" if row.is_baseline else str(row.speed_up or "-")
-            cells.append([str(row.rank), *names, *(show(row.run) for show in columns.values()), speed_up, row.verdict])
+            shown = (show(row.run) for show in columns.values())
+            cells.append([str(row.rank or "-"), *names, *shown, speed_up, row.verdict])
         headers = ["#", *(settings or ["run"]), *columns, "speed-up (95%)", "verdict"]
         return headers, cells, ["#", *columns, "speed-up (95%)"]
 
@@ -106,26 +114,31 @@ def rank(runs: Sequence[RunRecord], objective: str | None = None, notes: Sequenc
     """Group and rank the runs. `notes` stand in place of the report's own headlines."""
     pairs = zip(runs, label_unfinished(runs), strict=True)
     report = Report(unfinished=[Row(run, labels) for run, labels in pairs if run.status != "finished"])
-    if finished := [run for run in runs if run.status == "finished"]:
+    if finished := [as_ranked(run) for run in runs if run.status == "finished"]:
         report.shared, own = label(finished)
         rows = [Row(run, labels) for run, labels in zip(finished, own, strict=True)]
-        report.groups = [_ranked(labels, members, objective) for labels, members in _grouped(rows, objective)]
+        is_by_speed = any(figures.is_speed(objective or figures.objective_of(run)) for run in finished)
+        report.groups = [_ranked(*group, objective) for group in _grouped(rows, objective, is_by_speed)]
         report.groups.sort(key=lambda group: group.labels.get(PHASE) == "search")
-        for labels, members in _grouped(rows, THROUGHPUT):
+        for labels, members in _grouped(rows, THROUGHPUT, is_by_speed):
             _mark_front(members, describe(labels))
             # The best of many short trials was partly lucky.
             if labels.get(PHASE) != "search":
                 report.headlines += _headlines(labels, members, objective)
+        if is_by_speed and (count := sum(map(saved_work, finished))):
+            report.headlines.append(
+                f"Runs that reused earlier results, and are not ranked on speed: {count}. "
+                "To time all rows, run them with job.overwrite=true in place of job.update."
+            )
     report.headlines = list(notes) or report.headlines
     return report
 
 
-def _grouped(rows: list[Row], objective: str | None) -> list[tuple[Labels, list[Row]]]:
+def _grouped(rows: list[Row], objective: str | None, is_by_speed: bool) -> list[tuple[Labels, list[Row]]]:
     """Groups like with like: by model, input and a latency's batch size, unless nothing is then left to compare."""
     columns = list(rows[0].labels)
     keys = [key for key in columns if key in (PHASE, "hardware", "job", "job.scenario")]
-    work = [key for key in columns if key == "model" or key.startswith(("model.", "data.", "task."))]
-    work = [key for key in work if not key.startswith(ENCODER_S)]
+    work = [key for key in columns if _is_of_the_work(OF_A_STEP.sub("", key))]
     if any((objective or figures.objective_of(row.run)).startswith(("latency", "ttft", "tpot")) for row in rows):
         # A server's batch size is a way to meet the load, and not the work itself.
         is_served = all(row.run.scenario.get("name") == "server" for row in rows)
@@ -137,21 +150,34 @@ def _grouped(rows: list[Row], objective: str | None) -> list[tuple[Labels, list[
         for row in rows:
             kind = ("output" in row.run.data, "perplexity" in row.run.metrics, MAX_LOAD in row.run.metrics)
             speech = AUDIO_RATE in row.run.metrics and row.run.task.get("name")
-            groups[*kind, speech, *(row.labels[key] for key in keys)].append(row)
+            chain = tuple(step.name for step in row.run.steps)
+            groups[
+                *kind, speech, chain, is_by_speed and saved_work(row.run), *(row.labels[key] for key in keys)
+            ].append(row)
         return groups
 
     for key in work:
         if len(split([*keys, key])) < len(rows):
             keys.append(key)
-    return [({key: members[0].labels[key] for key in keys}, members) for members in split(keys).values()]
+
+    def labels_of(row: Row) -> Labels:
+        return {key: row.labels[key] for key in keys} | (REUSED if is_by_speed and saved_work(row.run) else {})
+
+    return [(labels_of(members[0]), members) for members in split(keys).values()]
+
+
+def _is_of_the_work(key: str) -> bool:
+    return (key == "model" or key.startswith(("model.", "data.", "task.", "where."))) and not key.startswith(ENCODER_S)
 
 
 def _ranked(labels: Labels, rows: list[Row], wanted: str | None) -> Group:
     runs = [row.run for row in rows]
     objective = _objective(runs, wanted)
+    if REUSED.items() <= labels.items() and figures.is_speed(objective):
+        return Group(labels, objective, rows)
     speed = figures.speed_metric(runs, objective)
     baseline = figures.process_costs(runs[:1], speed)
-    rows[0].is_baseline = True
+    rows[0].is_baseline = not saved_work(runs[0])
     for row in rows[1:]:
         if baseline and (costs := figures.process_costs([row.run], speed)):
             row.speed_up = figures.ratio_of(baseline, costs)

@@ -1,5 +1,6 @@
 """A config as flat settings, less those that say only where results go."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ BOOKKEEPING = (
     *("job.address", "job.output", "job.overwrite"),
     *("model.output_dir", "model.tracking_uri", "model.token", "model.refresh"),
 )
+#: What a step's setting has before the key that it would have in a run.
+OF_A_STEP = re.compile(r"^steps\.[^.]+\.")
 #: Defaults that configs from before `task=generate` spell out, where later ones have null.
 FORMER_DEFAULTS = {"parity.min_agreement": 0.95, "task.top_k": 1}
 

@@ -1,21 +1,27 @@
 """The config loader for a sweep's jobs."""
 
+import copy
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from pipeline.config.loader import Loader
+from pipeline.config.loader import Loader, as_current
 from pipeline.config.overrides import key_in, prepare_override
 from pipeline.config.quoting import to_override_value, with_texts_quoted
 from pipeline.errors import RequestError
+from pipeline.files import is_uri, user_path
 
 CASE = "+sweep.case="
 SHARED = (
     *("output_dir", "tracking.enabled", "tracking.uri", "tracking.experiment"),
     *("sweep.fail_fast", "sweep.resume", "sweep.max_jobs"),
 )
+#: A job's number, which is not known until it starts.
+NUMBERED = re.compile(r"\$\{hydra:job\.(num|id)\}")
 # Hydra composes every job once to check it and again to run it. This many are kept in between.
 KEPT_CONFIGS = 256
 
@@ -26,6 +32,8 @@ class SweepLoader(Loader):
         #: Each job's overrides, once when the sweeper checks it and once more when it is launched.
         self.composed_jobs: list[tuple[str, ...]] = []
         self._kept: dict[tuple[str, ...], DictConfig] = {}
+        #: For each job.output, the first job that names it, and whether that one is an update.
+        self._writers: dict[str, tuple[tuple[str, ...], bool]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": {}}
@@ -42,9 +50,26 @@ class SweepLoader(Loader):
         for key in SHARED:
             if shared_value(master_config, key) != OmegaConf.select(config, key):
                 raise not_shared(key)
+        self._require_own_output(job, config)
         if len(self._kept) < KEPT_CONFIGS:
             self._kept[job] = config
         return config
+
+    def _require_own_output(self, job: tuple[str, ...], config: DictConfig) -> None:
+        """An update may replace its output, so each job would replace that of the one before it."""
+        given: Any = OmegaConf.to_container(config.job)
+        if not given.get("output") or NUMBERED.search(str(given["output"])):
+            return
+        with as_current(current := copy.deepcopy(config)):
+            output, is_update = current.job.output, bool(current.job.get("update"))
+        place = str(output if is_uri(output) else user_path(output).resolve())
+        first, first_is_update = self._writers.setdefault(place, (job, is_update))
+        if first != job and (is_update or first_is_update):
+            raise RequestError(
+                f"With job.update=true, each job of this sweep would replace the last one's {output}. Give each a "
+                f"name of its own: put what is swept in it as ${{KEY}}, or write "
+                f"'job.output=out_${{hydra:job.num}}{Path(output).suffix}'."
+            )
 
     def _with_case(self, master: DictConfig, overrides: list[str]) -> list[str]:
         """The overrides with their case spelt out. The command line comes last, so it wins over the case."""

@@ -44,4 +44,8 @@ def _run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None
 
 def digests(config: dict[str, Any]) -> dict[str, str | None]:
     """The digests of the model and the data that the config names now."""
+    if config.get("steps"):
+        from pipeline.jobs.chain.digests import chain_digests
+
+        return chain_digests(config)
     return context_with("model", config).record.digests()

@@ -15,6 +15,7 @@ from pipeline.config.settings import settings_of
 from pipeline.errors import PipelineError
 from pipeline.files import is_uri
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock, hardware_of
+from pipeline.records.steps import digests_of
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.helpers import Helpers
 from pipeline.runs.supervisor import for_worker
@@ -76,13 +77,13 @@ class EarlierRuns:
         candidates = self.runs.get(_job_key(Secrets.found_in(config).mask_config(config)), [])
         for record in candidates:
             is_current = _is_unchanged(record.environment, here or describe_environment()) and _has_output(record)
-            if is_current and record.digests() == self._digests_now(config, helpers):
+            if is_current and digests_of(record) == self._digests_now(config, helpers):
                 candidates.remove(record)
                 return record
         return None
 
     def _digests_now(self, config: dict[str, Any], helpers: Helpers) -> dict[str, str | None] | None:
-        key = key_of([config[part] for part in ("model", "task", "data", "stages")])
+        key = key_of([config.get(part) for part in ("model", "task", "data", "stages", "steps")])
         if key not in self._digests:
             try:
                 self._digests[key] = helpers.call("pipeline.runs.worker:digests", for_worker(config))

@@ -13,7 +13,8 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from pipeline.analysis.figures import worst_value
+from pipeline.analysis.figures import is_speed, worst_value
+from pipeline.analysis.reuse import as_ranked, saved_work
 from pipeline.analysis.text import one_line
 from pipeline.config.check import checked
 from pipeline.config.secrets import MASK, replace_secrets
@@ -91,7 +92,9 @@ class JobRunner:
             record = self._reuse_or_run(config, helpers, environment, cores)
         with suppress(FileNotFoundError):
             (self.attempt / f"{record.id}.{record.status}").touch()
-        return float(record.metrics.get(config["objective"], worst)) if record.status == "finished" else worst
+        return (
+            float(as_ranked(record).metrics.get(config["objective"], worst)) if record.status == "finished" else worst
+        )
 
     def begin(self, helpers: Helpers) -> None:
         """Open the sweep, once for each attempt: a job that outlives its command must not open it again."""
@@ -128,7 +131,7 @@ class JobRunner:
             self._seconds.append(time.monotonic() - start)
         except PipelineError:
             pass
-        log.info("  %s", one_line(supervisor.record))
+        log.info("  %s", one_line(as_ranked(supervisor.record)))
         return supervisor.record
 
     def _time_left(self, jobs: int) -> str:
@@ -155,5 +158,6 @@ def _annotate(record: RunRecord) -> None:
         )
     elif record.cores and any(text.startswith(BUSY) for text in record.warnings):
         record.cores["own"] = False
-    if (objective := record.config.objective) not in record.metrics:
-        record.warnings.append(f"The objective '{objective}' was not measured. {suggest(objective, record.metrics)}")
+    objective, metrics = record.config.objective, as_ranked(record).metrics
+    if objective not in metrics and not (is_speed(objective) and saved_work(record)):
+        record.warnings.append(f"The objective '{objective}' was not measured. {suggest(objective, metrics)}")

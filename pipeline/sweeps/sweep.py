@@ -1,5 +1,6 @@
 """A folder of runs under one MLflow parent. A sweep, a tuning and a live comparison each have one."""
 
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from pipeline.analysis.ranking import Report, rank
 from pipeline.config.secrets import Secrets
 from pipeline.errors import RunError
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock, new_id, now, sections, timestamp
+from pipeline.runs.chain import SHARED_STEPS
 from pipeline.runs.environment import describe_environment
 from pipeline.runs.launch import make_folder
 from pipeline.runs.supervisor import RunRequest
@@ -97,6 +99,9 @@ class Sweep:
         has_failed = record.kind == "sweep" and (counts["failed"] or counts["killed"])
         record.status = status or ("failed" if has_failed else "finished" if counts["finished"] else "skipped")
         record.ended = now()
+        if record.status in ("finished", "skipped"):
+            # Any other sweep may be resumed, and its jobs then need these results.
+            shutil.rmtree(self.folder / SHARED_STEPS, ignore_errors=True)
         self.report = rank(runs, notes=record.conclusion)
         record.conclusion = record.conclusion or self.report.headlines
         record.save()

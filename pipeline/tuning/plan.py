@@ -123,6 +123,11 @@ def _pinned(config: dict[str, Any], choices: dict[str, str], overrides: list[str
 
 def _check(config: dict[str, Any], settings: TuneConfig) -> bool:
     """Refuse what tune cannot measure, and return whether the trials are predict jobs."""
+    if steps := config.get("steps"):
+        raise RequestError(
+            "tune takes one model, and this is a chain of steps. Tune a step's model alone, with `pipeline tune "
+            f"model=NAME`, or sweep the step: `pipeline -m ... steps.{next(iter(steps))}.precision=fp32,int8`."
+        )
     is_predict: bool = config["job"]["_target_"] == PredictConfig._target_
     if not is_predict and config["job"]["_target_"] != BenchmarkConfig._target_:
         raise RequestError("tune measures with job=benchmark or job=predict. Use one of those.")

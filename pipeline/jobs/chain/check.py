@@ -15,7 +15,7 @@ from pipeline.files import user_path
 from pipeline.jobs.chain.check_columns import ChainColumns, ExpectedData
 from pipeline.models.language import config_of
 from pipeline.models.layout import ADAPTER_CONFIG
-from pipeline.models.reader import with_optional_inputs, with_side_files
+from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
 from pipeline.predictor.request import builder_for, run_facts
 from pipeline.records.run import RunRecord, sections
@@ -26,9 +26,12 @@ from pipeline.tasks.screening import foreseen_task, screen
 from pipeline.tasks.table import make_task
 
 
-def check_chain(steps: Sequence[Step], data: Dataset) -> None:
-    """Refuse a chain that would fail at a later step. `data` is the input. Each model is fetched, and none is built."""
-    columns = ChainColumns(steps, data)
+def check_chain(steps: Sequence[Step], data: Dataset) -> dict[str, str]:
+    """Refuse a chain that would fail at a later step. `data` is the input. Each model is fetched, and none is built.
+
+    Returns the digest of each step's model, where it is known before the step runs.
+    """
+    columns, digests = ChainColumns(steps, data), {}
     for learn in (_from_request, _from_config_file, _from_model):
         for step in steps:
             with in_step(step.name):
@@ -39,6 +42,8 @@ def check_chain(steps: Sequence[Step], data: Dataset) -> None:
                     results = learn(context, expected)
                     columns.results |= {step.name: results} if results and _has_our_stages(step) else {}
                 columns.check(step)
+                digests |= {step.name: context.record.model.sha256} if context.record.model else {}
+    return digests
 
 
 def _from_request(context: RunContext, data: ExpectedData) -> ResultColumns | None:
@@ -79,6 +84,7 @@ def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None
         task, model = task.for_run(model, run_facts(context))
         check_group(task, data.config.group)
         task.check_data(config := config_of(model), data)
+    context.record.model.update(sha256=with_task_files(model, task.files).sha256)
     return result_columns(task, data.config.group is not None, config, model)
 
 
