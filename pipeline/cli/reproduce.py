@@ -4,6 +4,7 @@ from pipeline.analysis.comparison import differences
 from pipeline.cli.arguments import add_trust, launched, parser_for
 from pipeline.cli.summary import print_differences, print_run
 from pipeline.cli.terminal import say
+from pipeline.config.settings import OF_A_STEP
 from pipeline.errors import RequestError
 from pipeline.replay.reproduce import reproduce
 from pipeline.replay.restore import own_config
@@ -29,7 +30,8 @@ def main(arguments: list[str]) -> int:
         return 0
     # Pinning the model and finding the files rewrites these, and the hashes have shown that they are the same.
     rewritten = ("model.revision", "model.uri", "model.path", "model.weights", "model.assets", "data.path", "name")
-    print_differences([each for each in differences([(old, new)]) if each.key not in rewritten], "then", "now")
+    found = differences([(old, new)])
+    print_differences([each for each in found if OF_A_STEP.sub("", each.key) not in rewritten], "then", "now")
     for part in ("outputs", "timings"):
         finding = new.reproduces[part]
         say(f"{part.title()} {WORDING.get(finding.verdict, finding.verdict)}. {finding.detail}")

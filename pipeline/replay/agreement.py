@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.analysis.comparison import DEFAULT_THRESHOLD, Case, verdict_on
-from pipeline.analysis.figures import process_costs
+from pipeline.analysis.figures import process_costs, speed_metric
 from pipeline.build.convert import FULL_PRECISIONS
 from pipeline.build.parity import compare
 from pipeline.build.speech.parity import TranscriptParity
@@ -14,6 +14,7 @@ from pipeline.errors import RunError
 from pipeline.files import read_json_if_present
 from pipeline.records.answers import Answers
 from pipeline.records.run import ANSWERS_NAME, RunRecord, hardware_of
+from pipeline.records.steps import step_records
 
 #: A `verdict`, a sentence of `detail`, and any figures.
 Finding = dict[str, Any]
@@ -28,10 +29,12 @@ def on_outputs(old: RunRecord, new: RunRecord) -> Finding:
     if same("output_sha256"):
         return {"verdict": "identical", "detail": "The two files have the same sha256."}
     counts = [(run.metrics.get("rows"), run.metrics.get("rows_failed")) for run in (old, new)]
-    if "output" in old.data and counts[0] != counts[1]:
+    if ("output" in old.data or old.step) and counts[0] != counts[1]:
         return {"verdict": "differ", "detail": f"Rows and failed rows were {counts[0]}, and are now {counts[1]}."}
+    if old.steps:
+        return _on_steps(old, new)
     if same("answers_sha256"):
-        verdict = "agree" if "output" in old.data else "identical"
+        verdict = "agree" if "output" in old.data or old.step else "identical"
         return {"verdict": verdict, "detail": "The sampled outputs are the same to the last bit."}
     before, after = (read_json_if_present(run.folder / ANSWERS_NAME).get("outputs") for run in (old, new))
     if not (before and after):
@@ -53,6 +56,17 @@ def on_outputs(old: RunRecord, new: RunRecord) -> Finding:
     within = f"the largest error is {parity.max_error:.2g}, and the mean cosine {parity.cosine:.6g}"
     figures = {"max_error": parity.max_error, "cosine": parity.cosine}
     return {"verdict": "differ" if shortfall else "agree", "detail": f"On a sample, {shortfall or within}.", **figures}
+
+
+def _on_steps(old: RunRecord, new: RunRecord) -> Finding:
+    """Each step is judged as a run of its task and precision is. The first to differ explains the later ones."""
+    before, after = step_records(old), step_records(new)
+    if lost := [name for name in after if name not in before]:
+        return {"verdict": "unknown", "detail": f"The first run's record of the step '{lost[0]}' is not at hand."}
+    found = {name: on_outputs(before[name], step) for name, step in after.items()}
+    verdict = min((each["verdict"] for each in found.values()), key=("differ", "unknown", "agree").index)
+    details = [f"Step '{name}': {each['detail']}" for name, each in found.items() if each["verdict"] == verdict]
+    return {"verdict": verdict, "detail": " ".join(details), "steps": found}
 
 
 def _on_transcripts(before: Answers, after: Answers, limits: ParityConfig, is_reduced: bool) -> Finding:
@@ -82,7 +96,9 @@ def _lengths(answers: Answers) -> set[int]:
 def on_timings(old: RunRecord, new: RunRecord) -> Finding:
     """Compare the two runs' timings: agree, differ or unknown."""
     case = Case({}, [old], [new])
-    if not all(process_costs([run], case.metric) for run in (old, new)):
+    if reason := case.why_not_timed:
+        return {"verdict": "unknown", "detail": reason}
+    if not all(process_costs([run], speed_metric([old, new])) for run in (old, new)):
         return {"verdict": "unknown", "detail": "One of the runs has no timings."}
     ratio, verdict = case.ratio, verdict_on(case.ratio, DEFAULT_THRESHOLD)
     detail = f"It now takes {ratio} the time"

@@ -26,16 +26,17 @@ def require_harmless(config: Mapping[str, Any]) -> None:
 
 
 def _risks(value: Any, path: tuple[str, ...]) -> Iterator[str]:
-    key = ".".join(path)
+    # A step's keys mean what a run's do.
+    key, in_run = ".".join(path), path[2:] if path[:1] == ("steps",) else path
     if isinstance(value, Mapping | list):
         for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _risks(child, (*path, str(name)))
     elif isinstance(value, str) and RESOLVER_CALL.search(value):
         yield f"{key} holds an interpolation"
-    elif (names := _code_allowed_at(path)) is not None and value is not None and value not in names:
+    elif (names := _code_allowed_at(in_run)) is not None and value is not None and value not in names:
         yield f"{key} is {value}"
-    if key == "model.trust" and value:
-        yield "model.trust is set"
+    if in_run == ("model", "trust") and value:
+        yield f"{key} is set"
 
 
 def _code_allowed_at(path: tuple[str, ...]) -> list[str] | None:

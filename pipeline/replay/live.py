@@ -4,14 +4,16 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipeline.analysis.comparison import Case, Comparison, verdict_on
-from pipeline.analysis.figures import Ratio, as_cost, paired_ratio
+from pipeline.analysis.figures import Ratio, as_cost, paired_ratio, speed_metric
 from pipeline.analysis.labels import SIDE, describe
 from pipeline.files import user_path
 from pipeline.records.run import RunRecord
 from pipeline.replay.restore import Restored, own_config, restore
+from pipeline.replay.unchanged import require_same_models
 from pipeline.runs.launch import Launch
 from pipeline.runs.race import Race, Runner, can_be_paced
 from pipeline.runs.supervisor import RunRequest
@@ -41,7 +43,7 @@ def compare_live(stored: Comparison, launch: Launch, budget_s: float, trust: boo
             log.info("[%d/%d] %s", number + 1, len(originals), describe(case.labels) or "BASE and NEW, in turns")
             runners = [_runner(sweep, *side, config) for side in zip(("base", "new"), pair, sides, strict=True)]
             with Race(runners, launch.helpers) as race:
-                ratio = _until_decided(race, case.metric, stored.threshold, time.monotonic() + share_s)
+                ratio = _until_decided(race, speed_metric(pair), stored.threshold, time.monotonic() + share_s)
             live.cases.append(Case(case.labels, runners[0].runs, runners[1].runs, ratio))
         sweep.record.conclusion = [live.conclusion]
     return live, sweep
@@ -50,9 +52,10 @@ def compare_live(stored: Comparison, launch: Launch, budget_s: float, trust: boo
 def _runner(sweep: Sweep, side: str, old: RunRecord, restored: Restored, ours: dict[str, Any]) -> Runner:
     tracking = {**ours["tracking"], "tags": {**ours["tracking"]["tags"], SIDE: side}}
     config = {**restored.config, "tracking": tracking}
+    repeating: dict[str, Any] = {"reproduces": {"id": old.id}, "on_finished": partial(require_same_models, old)}
 
     def entry(**options: Any) -> RunRequest:
-        return restored.placed(sweep.request(config, old.overrides, reproduces={"id": old.id}, **options))
+        return restored.placed(sweep.request(config, old.overrides, **options, **repeating))
 
     return Runner(entry, can_be_paced(config))
 

@@ -22,19 +22,23 @@ from pipeline.config.settings import FORMER_DEFAULTS, leaves, predates_generatio
 from pipeline.errors import RequestError
 from pipeline.files import is_uri
 from pipeline.records.run import PREDICTIONS_NAME, RunRecord
+from pipeline.records.steps import digests_of, step_summaries
 from pipeline.replay.guard import require_harmless, without_file_options
+from pipeline.replay.unchanged import PATH_KEYS, require_unchanged
 from pipeline.runs.launch import Launch
 from pipeline.runs.supervisor import RunRequest, for_worker
 
 #: The sections that come from this command, whatever the run had.
 PLACES = ("tracking", "output_dir", "sweep", "tune")
 #: The keys of other sections that say where the run read and wrote, and are dropped too.
-PLACE_KEYS = {"job": ("output", "overwrite", "address"), "model": ("token", "refresh", "tracking_uri", "output_dir")}
+PLACE_KEYS = {
+    "job": ("output", "overwrite", "update", "address"),
+    "model": ("token", "refresh", "tracking_uri", "output_dir"),
+}
 SWAPPABLE_GROUPS = ("device", "engine")
 FIXED_GROUPS = ("model", "task", "job", "experiment")
 AUTO_TASK, TENSORS_TASK = "pipeline.tasks.auto.AutoTask", "pipeline.tasks.tensors.Tensors"
 CLASSIFY_TEXT_TASK = "pipeline.tasks.classify_text.ClassifyText"
-PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path", "task.json_schema")
 
 
 def own_config(launch: Launch) -> dict[str, Any]:
@@ -57,8 +61,13 @@ class Restored:
 
 def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     """The run's config, ready to run here. Refuses a model or an input that is no longer what the run had."""
+    if run.step:
+        raise RequestError(
+            f"Run {run.id} is the step '{run.step.get('name')}' of a chain, which gave it its rows. "
+            f"Name the chain: {run.step.get('chain_id')}."
+        )
     ours, stored = own_config(launch), run.to_dict()["config"]
-    if not all(isinstance(stored.get(group), dict) for group in ("model", "engine", "job", "tracking")):
+    if not _is_whole(stored):
         raise RequestError(f"Run {run.id} has no whole config. Restore its result.json.")
     experiment, output = stored["tracking"].get("experiment"), stored["job"].get("output")
     stored = _without_places(pinned(_with_its_task(_migrated(stored, run), run), run))
@@ -72,15 +81,29 @@ def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     config |= {key: ours[key] for key in PLACES}
     if ours["tracking"]["experiment"] == TrackingConfig.experiment and isinstance(experiment, str) and experiment:
         config["tracking"]["experiment"] = experiment
-    if "tracking_uri" in config["model"] and "model.tracking_uri" not in given:
-        config["model"] |= {"tracking_uri": ours["tracking"]["uri"], "output_dir": ours["output_dir"]}
+    for prefix, part in _parts(config).items():
+        if "tracking_uri" in part["model"] and f"{prefix}model.tracking_uri" not in given:
+            part["model"] |= {"tracking_uri": ours["tracking"]["uri"], "output_dir": ours["output_dir"]}
     for key, value in leaves(config):
         if MASK in str(value) and not key.startswith((*given, *PLACES)):
             raise RequestError(f"{key} held a secret, which is never stored. Give it again, as {key}=VALUE.")
-    _require_unchanged(run, config, launch)
+    if any(digests_of(run).values()):
+        require_unchanged(run, launch.helpers.call("pipeline.runs.worker:digests", for_worker(config)), config)
     has_own_output = config["job"]["_target_"] == PredictConfig._target_ and not config["job"]["output"]
     suffix = re.search(r"\.\w+$", str(output or ""))
     return Restored(config, suffix[0] if suffix and has_own_output else None)
+
+
+def _is_whole(stored: dict[str, Any]) -> bool:
+    if not isinstance(steps := stored.get("steps", {}), dict):
+        return False
+    models = (step.get("model") if isinstance(step, dict) else None for step in steps.values())
+    return all(isinstance(each, dict) for each in (*models, *map(stored.get, ("model", "engine", "job", "tracking"))))
+
+
+def _parts(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The config and each of its steps, by the prefix of their keys."""
+    return {"": config} | {f"steps.{name}.": step for name, step in config.get("steps", {}).items()}
 
 
 def _migrated(stored: dict[str, Any], run: RunRecord) -> dict[str, Any]:
@@ -119,11 +142,14 @@ def _is_ours(override: str) -> bool:
 
 def _without_places(stored: dict[str, Any]) -> dict[str, Any]:
     config = {key: copy.deepcopy(value) for key, value in stored.items() if key not in (*PLACES, "hydra")}
-    for group, keys in PLACE_KEYS.items():
-        config[group] = {key: value for key, value in config[group].items() if key not in keys}
-    if "uri" in config["model"]:
-        config["model"] |= {"tracking_uri": None, "output_dir": ""}
-    return config | {key: without_file_options(config.get(key, {}), key) for key in ("engine", "engine_options")}
+    config["job"] = {key: value for key, value in config["job"].items() if key not in PLACE_KEYS["job"]}
+    for prefix, part in _parts(config).items():
+        part["model"] = {key: value for key, value in part["model"].items() if key not in PLACE_KEYS["model"]}
+        if "uri" in part["model"]:
+            part["model"] |= {"tracking_uri": None, "output_dir": ""}
+        for key in part.keys() & {"engine", "engine_options"}:
+            part[key] = without_file_options(part[key], prefix + key)
+    return config
 
 
 def _finder(working_dir: Path) -> Callable[[str], str]:
@@ -151,21 +177,6 @@ def _merged(groups: dict[str, Any], stored: dict[str, Any], launch: Launch) -> d
         raise explain(error) from error
 
 
-def _require_unchanged(run: RunRecord, config: dict[str, Any], launch: Launch) -> None:
-    if not any((then := run.digests()).values()):
-        return
-    now = launch.helpers.call("pipeline.runs.worker:digests", for_worker(config))
-    for part, name in {"model": run.model.get("name"), "data": run.data.get("path")}.items():
-        if then[part] and then[part] != now[part]:
-            keys = [key for key in PATH_KEYS if key.startswith(part) and config[part].get(key.partition(".")[2])]
-            raise RequestError(
-                f"The {part} {name} has changed since run {run.id}: its sha256 was {str(then[part])[:12]}, and is "
-                f"now {str(now[part])[:12]}. Restore it{f', or name a copy with {keys[0]}=PATH' if keys else ''}."
-            )
-    if then.get("files") != now.get("files"):
-        raise RequestError(f"A recording that {run.data.get('path')} names has changed since run {run.id}. Restore it.")
-
-
 def pinned(config: dict[str, Any], run: RunRecord) -> dict[str, Any]:
     """The config with the commit or version that `run` loaded, in place of a branch or an alias."""
     model, revision = dict(config["model"]), run.model.get("revision")
@@ -174,7 +185,9 @@ def pinned(config: dict[str, Any], run: RunRecord) -> dict[str, Any]:
     elif revision and run.model.get("source") == "mlflow":
         name = str(model.get("uri")).removeprefix("models:/").replace("@", "/").partition("/")[0]
         model["uri"] = f"models:/{name}/{revision}"
-    return {**config, "model": model}
+    ran = step_summaries(run)
+    steps = {name: pinned(step, ran[name]) if name in ran else step for name, step in config.get("steps", {}).items()}
+    return {**config, "model": model} | ({"steps": steps} if steps else {})
 
 
 def with_paths(config: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
@@ -183,4 +196,6 @@ def with_paths(config: dict[str, Any], change: Callable[[str], str]) -> dict[str
         if isinstance(config.get(section), dict) and (given := config[section].get(key)) and not is_uri(given):
             changed = [change(str(path)) for path in given] if isinstance(given, list) else change(str(given))
             config[section] = {**config[section], key: changed}
+    if steps := config.get("steps"):
+        config["steps"] = {name: with_paths(step, change) for name, step in steps.items()}
     return config

@@ -7,8 +7,9 @@ from typing import Any
 from pipeline.config.schema import BenchmarkConfig
 from pipeline.process.child import RepeatWanted, SliceWanted
 from pipeline.records.run import RunRecord
+from pipeline.runs.chain import supervisor_for
 from pipeline.runs.helpers import Helpers
-from pipeline.runs.supervisor import RunRequest, Steps, Supervisor
+from pipeline.runs.supervisor import RunRequest, Steps
 
 #: Makes the request for one more run of a config, given RunRequest's options.
 Entry = Callable[..., RunRequest]
@@ -31,7 +32,7 @@ class Runner:
 
     def start_round(self, helpers: Helpers) -> None:
         if self._steps is None:
-            supervisor = Supervisor(self._entry(paced=self._paced), helpers)
+            supervisor = supervisor_for(self._entry(paced=self._paced), helpers)
             self.runs.append(supervisor.record)
             self._steps = supervisor.steps()
             self._answer(None)
