@@ -9,6 +9,7 @@ from mlflow import MlflowClient
 
 from pipeline.cli.main import main
 from pipeline.records.run import RunRecord
+from pipeline.tracking.download import download_runs
 from pipeline.tracking.store import Destination
 from pipeline.tracking.upload import Upload
 from tests.makers import free_port, records
@@ -43,11 +44,16 @@ def comparable(found):
     return [[{key: part.get(key) for key in (*kept, "name")} for part in run] for run in parts]
 
 
-def test_a_store_gives_the_same_as_the_folders(asked, capsys):
+def test_a_store_gives_the_same_as_the_folders(asked, monkeypatch):
+    # `download_runs` is meant for a worker, and sets MLflow's variables.
+    monkeypatch.setattr("pipeline.tracking.download.fail_fast", lambda _: None)
     uri = f"sqlite:///{Path('mlflow.db').absolute()}"
     assert main(["runs", f"tracking.uri={uri}"]) == 2
     assert not Path("mlflow.db").exists()
-    upload(uri, night(0, chain(zebra=(worked(9), {"en": 3}), apple=(worked(90), {}))))
+    upload(uri, chained := night(0, chain(zebra=(worked(9), {"en": 3}), apple=(worked(90), {}))))
+    download_runs({"tracking": {"uri": uri, "timeout_s": 5}, "output_dir": "absent"}, chained["id"], Path("fetched"))
+    assert [record.id for record in records("fetched")] == [chained["id"]]
+    assert RunRecord.load("fetched/steps/apple").id == chained["steps"][1]["id"]
     for day in range(1, 5):
         upload(uri, night(day, {"metrics": worked(100), "label_counts": {"a.b": 250, "c=(d)": 250}}))
     upload(uri, night(5, failure()))
@@ -69,7 +75,9 @@ def test_a_store_gives_the_same_as_the_folders(asked, capsys):
     assert {run["id"][0]: run["status"] for run in newest} == {"a": "abandoned", "b": "running"}
 
 
-def test_a_servers_ids_serve_compare_and_reproduce(command, quick, asked):
+def test_a_servers_ids_serve_compare_and_reproduce(command, quick, monkeypatch):
+    # Its job runner starts several more processes.
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     uri = f"http://127.0.0.1:{(port := free_port())}"
     tracked = [f"tracking.uri={uri}", "tracking.timeout_s=30"]
     assert "cannot be reached" in command("runs", *tracked, expect=2).stderr
