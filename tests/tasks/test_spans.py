@@ -174,7 +174,7 @@ def test_the_gate_counts_spans_and_not_the_rows_that_have_none(models):
 @pytest.mark.slow
 @pytest.mark.parametrize(("which", "what", "rows"), [(0, "entities", 42), (1, "spans", 82)])
 def test_int8_on_few_rows_is_judged_on_the_built_in_ones_too(folders, which, what, rows):
-    data = json_lines([{"text": "a b", "question": "a", "context": "b c"}] * 2)
+    data = json_lines([{"text": text, "question": "a", "context": text} for text in ("a b", "b c")])
     _, record = predict(folders[which], data, "precision=int8", "parity.min_agreement=0.3")
     parity = record.build.parity
     assert (parity.agrees_on, parity.samples, parity.rows) == (what, "data and built-in", rows)

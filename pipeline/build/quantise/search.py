@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 
 INT8_VERSION = 1
 RANKING_ROWS = 8
-#: The recipes that take their scales from rows of the data.
-CALIBRATED = ("static", "backbone")
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig, earlier: Any = None)
     recipe = choose_recipe(build)
     if gate.samples.origin == "data" and _has_backbone(build):
         recipe = Int8Recipe("backbone", int8_overflows(cpu_flags()))
-    gate.calibrated = recipe.kind in CALIBRATED
+    gate.calibrated = recipe.kind in ("static", "backbone")
 
     def keeping(kept: list[str]) -> Build:
         def write(source: Path, to: Path) -> None:
@@ -79,17 +77,7 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig, earlier: Any = None)
     def noted(made: Build, kept: list[str]) -> Build:
         return replace(made, notes={**made.notes, "int8": note(kept, made.model.sha256)})
 
-    def as_earlier() -> Build | None:
-        if not isinstance(earlier, dict) or earlier != note(earlier.get("float_layers"), earlier.get("key")):
-            return None
-        kept = earlier["float_layers"]
-        if not gate.calibrated:
-            return keeping(kept)
-        # The rows that it was calibrated on may be gone, so it cannot be made again.
-        found = cached_rewrite(build, earlier["key"])
-        return found and noted(found, kept)
-
-    def search() -> list[str]:
+    def search(plain: Build) -> list[str]:
         parity = gate.measure(plain)
         if not (shortfall := parity.shortfall(limits, is_reduced=True)):
             return []
@@ -100,21 +88,37 @@ def to_int8(build: Build, gate: Gate, limits: ParityConfig, earlier: Any = None)
         counts = sorted({min(2**step, most) for step in range(most.bit_length() + 1)} - {0})
         for count in counts:
             attempt = keeping(ranked[:count])
-            if count == most or not gate.measure(attempt).shortfall(limits, is_reduced=True):
+            if count == most or passes(attempt):
                 return ranked[:count]
             if not attempt.cache_hit:
                 shutil.rmtree(attempt.model.path.parent, ignore_errors=True)
         return []
 
-    if (former := as_earlier()) and not gate.measure(former).shortfall(limits, is_reduced=True):
-        return former
-    plain = keeping([])
-    if recipe.kind in ("backbone", "per_token"):
-        # At seconds for each row, a search among its layers would take hours.
-        return plain
-    kept = cached_fact(key_of("float layers", plain.identity(), gate.identity(), limits), search)
-    final = keeping(kept) if kept else plain
-    return replace(final, cache_hit=final.cache_hit and not (kept and gate.ran))
+    def afresh() -> Build:
+        plain = keeping([])
+        if recipe.kind in ("backbone", "per_token"):
+            # At seconds for each row, a search among its layers would take hours.
+            return plain
+        kept = cached_fact(key_of("float layers", plain.identity(), gate.identity(), limits), lambda: search(plain))
+        final = keeping(kept) if kept else plain
+        return replace(final, cache_hit=final.cache_hit and not (kept and gate.ran))
+
+    def passes(made: Build) -> bool:
+        return not gate.measure(made).shortfall(limits, is_reduced=True)
+
+    if not isinstance(earlier, dict) or earlier != note(earlier.get("float_layers"), earlier.get("key")):
+        return afresh()
+    # The rows that a build was calibrated on may be gone, so that one cannot be made again.
+    former = cached_rewrite(build, earlier["key"]) if gate.calibrated else keeping(earlier["float_layers"])
+    if former and passes(former):
+        return noted(former, earlier["float_layers"])
+    if (made := afresh()).model.sha256 != earlier["key"] and passes(made):
+        log.warning(
+            "The earlier int8 build %s, so new rows get another. For one build throughout, run once with "
+            "job.overwrite=true and no job.update.",
+            "misses the gate on today's rows" if former else "has left the cache",
+        )
+    return made
 
 
 def _has_backbone(build: Build) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 import pipeline
 from pipeline.build.build import Build
-from pipeline.build.quantise.search import CALIBRATED
+from pipeline.build.convert import FULL_PRECISIONS
 from pipeline.cache.digest import as_values, file_digest, files_digest
 from pipeline.cache.store import key_of
 from pipeline.config.secrets import Secrets
@@ -35,9 +35,9 @@ READERS = {"tables": "tokenizers", "images": "pillow", "audio": "av"}
 TORCH_LIBRARIES = ("torch", "transformers")
 #: Attributes of the bundled tasks that describe the whole input. Each row's key covers its own share.
 OF_THE_INPUT = ("images", "recordings", "corrected")
-#: Raising one of these lets more rows run, and changes no result.
-LIMITS = ("data.max_pixels", "data.max_cell_bytes")
-FLOAT_LAYERS, CALIBRATION = "int8's layers in float", "int8's calibration"
+#: The results that were made within one of these limits are also within a looser one.
+CEILINGS = ("data.max_pixels", "data.max_cell_bytes", "parity.max_perplexity_ratio", "parity.max_cer")
+FLOORS = ("parity.min_cosine", "parity.min_agreement")
 
 
 def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None) -> dict[str, str]:
@@ -53,7 +53,7 @@ def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None) ->
         ("data.label", "set" if scorer and type(scorer).columns is not Scorer.columns else None),
         ("TF32", context.record.engine.get("tf32")),
         *_of_code(context, task),
-        *_of_int8(build),
+        *_of_rounding(context),
     ]
     return {name: _shown(name, value, secrets) for name, value in found if value is not None}
 
@@ -62,18 +62,17 @@ def why_not_reusable(before: Mapping[str, str], now: Mapping[str, str]) -> str |
     """A clause about the first setting that differs, or None if the earlier results serve."""
     for name in {**now, **before}:
         was, is_now = before.get(name, UNSET), now.get(name, UNSET)
-        if before.get(name) == now.get(name) or (name in LIMITS and _was_raised(was, is_now)):
-            continue
-        if name.endswith(FLOAT_LAYERS):
-            return "the earlier int8 build misses the gate on these rows, so other layers stay in float"
-        if name.endswith(CALIBRATION):
-            return "int8 was calibrated anew, since the earlier build misses the gate on these rows or left the cache"
-        return f"{name} was {was}, and is {is_now}"
+        if before.get(name) != now.get(name) and not _was_loosened(name, was, is_now):
+            return f"{name} was {was}, and is {is_now}"
     return None
 
 
-def _was_raised(was: str, is_now: str) -> bool:
-    return was.isdecimal() and is_now.isdecimal() and int(was) < int(is_now)
+def _was_loosened(name: str, was: str, is_now: str) -> bool:
+    try:
+        rise = float(is_now) - float(was)
+    except ValueError:
+        return False
+    return (name in CEILINGS and rise >= 0) or (name in FLOORS and rise <= 0)
 
 
 def _of_task(task: Task) -> Settings:
@@ -134,16 +133,12 @@ def _of_code(context: RunContext, task: Task) -> Settings:
         yield "the build after your own stages", key_of(as_values(context.build.identity()))[:DIGITS]
 
 
-def _of_int8(build: Build, prefix: str = "") -> Settings:
-    """What the search and the calibration made of the data."""
+def _of_rounding(context: RunContext) -> Settings:
+    """Which layers int8 keeps in float, and its calibration, follow the rows. Any build that passed the gate serves."""
+    if (build := context.build).target.precision not in FULL_PRECISIONS:
+        yield from ((f"parity.{key}", limit) for key, limit in context.config.parity.items() if key != "max_error")
     if int8 := build.notes.get("int8"):
-        yield f"{prefix}int8's recipe", int8["recipe"] + ", 7 bits" * int8["reduced_range"]
-        if int8["recipe"] in CALIBRATED:
-            files = {file.name: file for file in build.model.path.parent.glob("*.onnx*")}
-            yield prefix + CALIBRATION, files_digest(files)[:DIGITS]
-        yield prefix + FLOAT_LAYERS, sorted(int8["float_layers"])
-    for name, part in build.parts.items():
-        yield from _of_int8(part, f"{name}: ")
+        yield "int8's recipe", int8["recipe"] + ", 7 bits" * int8["reduced_range"]
 
 
 def _shown(name: str, value: Any, secrets: Secrets) -> str:

@@ -130,10 +130,13 @@ def test_an_update_keeps_its_layers_in_float_while_they_pass(caplog):
 
     assert updated("two.onnx", plain).build.int8.float_layers == []
     grown = updated("two.onnx", np.vstack([plain, huge]))
-    assert (len(grown.build.int8.float_layers), grown.metrics.rows_reused) == (1, 0)
-    assert "other layers stay in float" in caplog.text
+    assert (len(grown.build.int8.float_layers), grown.metrics.rows_reused) == (1, 20)
+    assert caplog.text.count("misses the gate on today's rows") == 1
     shrunk = updated("two.onnx", plain)
     assert (shrunk.build.int8, shrunk.metrics.rows_reused) == (grown.build.int8, 20)
+    assert caplog.text.count("The earlier int8 build") == 1
+    for limit, reused in [(0.98, 20), (0.985, 0)]:
+        assert updated("two.onnx", plain, f"parity.min_cosine={limit}").metrics.rows_reused == reused
     assert updated("two.onnx", plain, "job.update=false").build.int8.float_layers == []
 
 
@@ -148,12 +151,12 @@ def test_an_update_keeps_its_calibration_while_it_passes(empty_cache, caplog):
     assert updated("conv.onnx", rows[:64]).metrics.rows_reused == 64
     grown = updated("conv.onnx", rows)
     assert (grown.build.int8, grown.metrics.rows_reused, grown.build.parity.rows) == (first.build.int8, 64, 48)
-    assert "calibrated anew" not in caplog.text
+    assert "The earlier int8 build" not in caplog.text
 
-    wider = np.vstack([rows[:4], rows * 50])
-    assert updated("conv.onnx", wider).metrics.rows_reused == 0 and "calibrated anew" in caplog.text
+    wider = updated("conv.onnx", np.vstack([rows[:4], rows * 50]))
+    assert wider.build.int8.key != first.build.int8.key and "misses the gate" in caplog.text
     shutil.rmtree(empty_cache)
-    assert updated("conv.onnx", wider[4:]).metrics.rows_reused == 0
+    assert updated("conv.onnx", rows * 50).metrics.rows_reused == 80 and "has left the cache" in caplog.text
 
 
 @pytest.mark.parametrize(
