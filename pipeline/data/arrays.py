@@ -92,6 +92,14 @@ def taken(table: pa.Table, positions: NDArray[Any]) -> pa.Table:
     return pa.concat_tables([table.slice(*run) for run in runs] or [table.slice(0, 0)])
 
 
+def copied(table: pa.Table) -> pa.Table:
+    """The table in buffers of its own. A slice would keep the whole in memory, and take it along when pickled."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return pa.ipc.open_stream(sink.getvalue()).read_all()
+
+
 def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 

@@ -23,8 +23,10 @@ def mark_of(output: Named) -> Named:
 
 def write_mark(output: Path, sha256: str) -> None:
     """Call it before the output appears. The mark also keeps the digest of the output that is being replaced."""
-    with replacing(mark := mark_of(output)) as draft:
-        draft.write_text("".join(f"{digest}\n" for digest in [*_digests(mark)[-1:], sha256]))
+    known = _digests(mark := mark_of(output))
+    earlier = {file_digest(output)}.intersection(known) if known and output.is_file() else ()
+    with replacing(mark) as draft:
+        draft.write_text("".join(f"{digest}\n" for digest in [*earlier, sha256]))
 
 
 def own_outputs(files: list[Path], root: Path, output_dir: Path | None) -> set[Path]:

@@ -105,11 +105,12 @@ class RunContext:
 
     @cached_property
     def samples(self) -> Samples:
-        """The user's rows, else the task's own, else noise."""
+        """The user's rows, else the task's own, else noise. A step of a chain may be left with no rows."""
+        return self.samples_from(self.data if self.data and self.data.rows else None)
+
+    def samples_from(self, data: Dataset | None) -> Samples:
         inputs, asked = complete_specs(self.model, self.hints), self.number("batch_size")
         exact = batch_size_of(inputs, self.hints, asked) if self.job.exact_batches else None
-        # A step of a chain may be left with no rows.
-        data = self.data if self.data and self.data.rows else None
         try:
             if data or self.prepared_task.natural_rows() is not None:
                 task, fixed = self.prepared_task, fixed_batch_of(inputs)

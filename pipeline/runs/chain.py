@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from pipeline.cache.store import key_of
 from pipeline.config.steps import Step, in_step, steps_of
+from pipeline.errors import RequestError
 from pipeline.files import read_json_if_present, write_json
 from pipeline.jobs.chain.folder import ChainFolder
 from pipeline.jobs.predict.progress_folder import holding
@@ -104,7 +105,9 @@ class ChainSupervisor(Supervisor):
         child = Supervisor(request, self._helpers)
         try:
             with in_step(step.name):
-                self._seconds += self._cost_of(step, child.run(), shared)
+                if "predict_s" not in child.run().metrics:
+                    raise RequestError("Its stages predict no rows. Leave the stage `execute` in.")
+                self._seconds += self._cost_of(step, child.record, shared)
         finally:
             self._add_step(step, child.record)
 

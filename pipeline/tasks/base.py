@@ -77,6 +77,8 @@ class Task(ABC):
     classes_have_ids = True
     #: If not, the predictor checks that a row's answer does not depend on the rest of its batch.
     knows_the_graph = True
+    #: Whether equal rows are known to get equal results. If not, each of them is run.
+    is_repeatable = True
     #: Whether NaN and infinity are results, with a warning. If not, they make a bad row.
     keeps_nan = False
     #: True only for `task=auto`, whose `wants` needs the model.

@@ -44,7 +44,7 @@ def row_keys(task: Task, data: Dataset, rows: Rows, of_file: OfFile = file_diges
 
 def equal_rows_agree(task: Task) -> bool:
     """Whether the rows of one job that have equal keys may be computed once."""
-    return says_what_it_reads(task) and not task.is_seeded_by_row
+    return says_what_it_reads(task) and task.is_repeatable and not task.is_seeded_by_row
 
 
 def cells_of(rows: Rows, name: str) -> list[Any]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity
 from pipeline.build.samples import Samples
-from pipeline.data.arrays import to_arrow
+from pipeline.data.arrays import copied, taken, to_arrow
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.devices.device import Device
@@ -188,7 +188,12 @@ def _file_sketch(path: Path) -> tuple[int, bytes]:
 
 def _taken(rows: Rows, positions: Sequence[int]) -> Rows:
     """A copy of some rows, which does not keep their window in memory."""
-    return replace(rows, table=rows.table.take(to_arrow(np.array(positions, np.int64))), problems={}, picked=None)
+    indices = np.array(positions, np.int64)
+    try:
+        table = rows.table.take(to_arrow(indices))
+    except pa.ArrowNotImplementedError:
+        table = copied(taken(rows.table, indices))
+    return replace(rows, table=table, problems={}, picked=None)
 
 
 def _joined(single: Sequence[Rows]) -> Iterator[Rows]:

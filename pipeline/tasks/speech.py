@@ -88,7 +88,7 @@ class SpeechTask(Task):
                 else:
                     yield position, excerpt
         if len(problems) == len(rows):
-            raise RequestError(f"None of the first rows can be run. Row 1: {problems[0]}.")
+            raise RequestError(f"None of the first rows can be run. Row {rows.numbers[0] + 1}: {problems[0]}.")
 
     def _require_runnable(self, row: Rows) -> None:
         encoded = self.encode(row)

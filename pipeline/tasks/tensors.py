@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pipeline.build.build import Build
 from pipeline.build.graph import conform
 from pipeline.build.inputs import InputHints, complete_specs
 from pipeline.data.arrays import is_text, to_numpy
@@ -18,7 +19,8 @@ from pipeline.data.dataset import Dataset, as_names
 from pipeline.data.numbers import FileMarks, decimal_marks, parse_number
 from pipeline.data.rows import AS_JSON, Rows
 from pipeline.errors import RequestError, brief, suggest
-from pipeline.models.model import Arrays, Model, TensorSpec
+from pipeline.models.model import Arrays, Format, Model, TensorSpec
+from pipeline.models.onnx_file import describe_onnx
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Encoded, Positions, RowContent
 from pipeline.tasks.row_keys import cells_of
@@ -28,6 +30,8 @@ VALUES_PER_TOKEN = 256
 DECIMAL_MARKS = {"point": ".", "comma": ","}
 #: How spreadsheets, R and databases write a missing number.
 GAPS = ("", "na", "n/a", "#n/a", "null", "\\n")
+DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
+MAY_DRAW = (*DRAWS, "Dropout", "If", "Loop", "Scan")
 
 
 @dataclass
@@ -36,10 +40,24 @@ class Tensors(Task):
     knows_the_graph, keeps_nan = False, True
 
     outputs: Any = None
+    _operators = cast(set[str] | None, None)
 
     @classmethod
     def matches(cls, model: Model) -> bool:
         return True
+
+    def for_build(self, build: Build) -> Build:
+        self._operators = {*describe_onnx(build.model.path).operators} if build.model.format is Format.ONNX else None
+        return build
+
+    @property
+    def is_repeatable(self) -> bool:  # type: ignore[override]
+        """A torch module's code, or a subgraph, may draw numbers unseen."""
+        return self._operators is not None and self._operators.isdisjoint(MAY_DRAW)
+
+    @property
+    def is_seeded_by_row(self) -> bool:
+        return not (self._operators or set()).isdisjoint(DRAWS)
 
     def list_columns(self, model: Model) -> list[str]:
         return [spec.name for spec in model.inputs]

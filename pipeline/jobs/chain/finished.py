@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pipeline.data.arrays import taken
 from pipeline.files import read_json
 from pipeline.jobs.chain.folder import ChainFolder
-from pipeline.jobs.predict.result_file import NUMBER, ORIGIN, Cursor, as_final, no_rows, numbers_of, schema_of
+from pipeline.jobs.predict.result_file import FINAL, NUMBER, ORIGIN, Cursor, as_final, no_rows, numbers_of, schema_of
 from pipeline.jobs.predict.row_files import FileJournal
 from pipeline.predictor.batches import ERROR
 
@@ -51,8 +51,9 @@ class FinishedStep:
         return FileJournal(home, files["key"], self.output, files["column"], files["suffix"], f"{self.name}_")
 
     def cursor(self, columns: list[str]) -> "AlignedCursor":
-        wanted = [*columns, NUMBER, ORIGIN, ERROR]
-        return AlignedCursor(Cursor(self.file, lambda table: as_final(table).select(wanted)))
+        wanted = {*columns, NUMBER, ORIGIN, ERROR}
+        stored = [name for name in schema_of(self.file).names if name.removeprefix(FINAL) in wanted]
+        return AlignedCursor(Cursor(self.file, stored))
 
 
 class AlignedCursor:
@@ -61,7 +62,7 @@ class AlignedCursor:
 
     def beside(self, first: int, length: int) -> tuple[pa.Table, NDArray[np.bool_]]:
         """A row for each of these of the input, and whether the step took it. The others hold nulls."""
-        table, was_taken = self._cursor.until(first + length), np.zeros(length, np.bool_)
+        table, was_taken = as_final(self._cursor.until(first + length)), np.zeros(length, np.bool_)
         was_taken[numbers_of(table) - first] = True
         if len(table) == length:
             return table, was_taken

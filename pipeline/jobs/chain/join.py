@@ -1,5 +1,6 @@
 """The end of a chain: the input and every step's results, side by side in one output."""
 
+import logging
 import pickle
 import time
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from pipeline.process.child import Findings, tell_parent
 from pipeline.records.answers import Answers
 from pipeline.records.run import RunRecord
 
+log = logging.getLogger(__name__)
+
 #: A row counts under the first of these that any step gave it.
 ORIGINS = (Origin.COMPUTED, Origin.RESUMED, Origin.REPEATED, Origin.REUSED)
 
@@ -41,6 +44,8 @@ def write_output(packed: bytes, record: RunRecord, shared: list[str]) -> None:
             stack.enter_context(journal.held())
         parts = {step.name: _for_index(step, chain) for step in joined.steps}
         digest = chain.output.publish(chain.data, joined.tables, joined.made, parts, journals, home)
+    if chain.output.suffix == ".npy":
+        _warn_of_blanks(joined.steps, chain.data.rows)
     metrics: dict[str, float] = {"rows": chain.data.rows, "rows_failed": joined.failures.count}
     metrics |= {f"rows_{origin.name.lower()}": count for origin, count in joined.counts.items()}
     metrics |= {"write_s": time.perf_counter() - start, "peak_rss_mb": peak_rss_mb()}
@@ -88,6 +93,14 @@ class Joined:
         length = max(1, SLICE_BYTES // max(1, row_bytes))
         for rows in self._data.windows():
             yield from (rows.slice(start, length) for start in range(0, len(rows), length))
+
+
+def _warn_of_blanks(steps: list[FinishedStep], rows: int) -> None:
+    for step in (step for step in steps if step.note["rows"] < rows):
+        kinds = {name: str(step.schema.field(own).type) for name, own in step.columns.items()}
+        if names := [name for name, kind in kinds.items() if "int" in kind or "bool" in kind]:
+            problem = f"Rows that step {step.name} left out: {rows - step.note['rows']:,}. .npy has no null"
+            log.warning("%s, so they hold 0 in %s. End job.output with .parquet.", problem, ", ".join(names))
 
 
 def _for_index(step: FinishedStep, chain: Chain) -> StoredResults:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from pipeline.build.samples import Samples
 from pipeline.config.steps import Step
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import plain_name
@@ -27,6 +28,9 @@ from pipeline.jobs.predict.settings import why_not_reusable
 from pipeline.predictor.context import RunContext
 from pipeline.records.run import RunRecord, Section
 from pipeline.tasks.base import Task
+from pipeline.tasks.samples import TaskSamples
+
+FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -54,11 +58,11 @@ class ToLaterSteps(Delivery):
     shared: Path | None
 
     def earlier(self) -> StoredResults | None:
+        stored = self.output.earlier(self.chain.folder.home, is_first_look=not self.chain.before(self.name))
         if self.shared and (note := self.shared.with_suffix(".json")).is_file():
             theirs = read_json(note)
             if not why_not_reusable(theirs["settings"], self.settings):
                 return StoredResults(self.shared, theirs["settings"], files=theirs["files"])
-        stored = self.output.earlier(self.chain.folder.home, is_first_look=not self.chain.before(self.name))
         return self._alike(stored, self.name)
 
     def needs_a_result(self, data: Dataset) -> bool:
@@ -101,6 +105,10 @@ class PredictStep(Predict):
 
     def check_task(self, context: RunContext) -> None:
         super().check_task(context)
+        source = self.chain.data
+        if context.task.file_column and source.media and not source.is_one_file:
+            if source.is_beside(self.chain.output.place):
+                raise RequestError("Its files would lie among the input's, and be read next time. Move job.output.")
         if context.data and not context.data.rows and context.task.wants() == "images":
             # int8 would want rows to calibrate on, and the build is needed only for the columns' types.
             context.config["precision"] = "auto"
@@ -131,6 +139,15 @@ class StepContext(RunContext):
         job.chain, job.name, job.shared = self._chain, record.step.name, shared
         # The input is not listed again, so every step has the same rows.
         self.job, self.listing = job, None
+
+    @cached_property
+    def samples(self) -> Samples:
+        """The task's own rows stand in where the step took only a few, and will mark all of those as bad."""
+        samples, data = super().samples, self.data
+        is_few = data.rows <= FEW_ROWS and data.rows < self._chain.data.rows and self.config.job.on_error == "skip"
+        if is_few and isinstance(samples, TaskSamples) and samples.data and not samples.first_usable(FEW_ROWS):
+            return self.samples_from(None)
+        return samples
 
     @cached_property
     def data(self) -> Dataset:

@@ -15,6 +15,7 @@ from pipeline.data.dataset import InputChangedError
 from pipeline.data.writers import npy_dtype
 from pipeline.errors import RequestError, RunError
 from pipeline.jobs.predict.assembly import Assembly
+from pipeline.jobs.predict.interrupted import interrupted_beside, save_keys
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.jobs.predict.reuse import Origin, Reuse, keyed
 from pipeline.jobs.usage import peak_rss_mb
@@ -35,7 +36,11 @@ def attempting(plan: PredictPlan, watch: Stopwatch | None = None) -> Iterator["A
         began, watch = time.perf_counter(), watch or Stopwatch()
         plan.journal.recover(plan.skip_errors, plan.task.keeps_nan)
         with keyed(plan.task, plan.data, plan.journal) as reuse:
-            reuse.take_from(plan.delivery.earlier())
+            interrupted = []
+            if plan.delivery.output.job.update:
+                save_keys(plan.journal, reuse.keys, settings := plan.delivery.settings)
+                interrupted = interrupted_beside(plan.journal, settings, plan.task.keeps_nan)
+            reuse.take_from(plan.delivery.earlier(), interrupted)
             watch.add("match", began)
             yield Attempt(plan, watch, reuse, began)
 
@@ -115,6 +120,7 @@ class Attempt:
         if plan.data.rows:
             self._report()
         with self.watch("write"):
+            self._reuse.check_named_files()
             digest = plan.delivery.deliver(assembly := self._assembly(), plan.data)
         seconds = time.perf_counter() - self._began
 

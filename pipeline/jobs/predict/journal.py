@@ -3,6 +3,7 @@
 A chunk holds results for some rows of one window, in the order they finished. The input is not copied.
 """
 
+import copy
 import shutil
 import time
 import uuid
@@ -10,12 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.arrays import fixed_width, taken, to_arrow
+from pipeline.data.arrays import as_mask, fixed_width, taken, to_arrow
 from pipeline.errors import RequestError
 from pipeline.files import replacing
 from pipeline.jobs.predict.progress_folder import empty, holding
@@ -42,14 +44,30 @@ class Journal:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with holding(self.home, lambda: any(self.home.glob("*/*.arrow"))):
+        with holding(self.home, lambda: any(self.home.glob("**/*.arrow"))):
             self.folder.mkdir(exist_ok=True)
             self._adopt_former()
             for draft in self.home.glob("**/.*.tmp"):
                 draft.unlink()
-            for chunk in self.folder.glob("*.arrow"):
-                self._chunks[int(chunk.name.partition("-")[0])].append(chunk)
+            self._list_chunks()
             yield
+
+    def _list_chunks(self) -> None:
+        self._chunks = defaultdict(list)
+        for chunk in self.folder.glob("*.arrow"):
+            self._chunks[int(chunk.name.partition("-")[0])].append(chunk)
+
+    def others(self) -> Iterator[Self]:
+        """This output's journals of other inputs or settings. Call it while this one is held."""
+        for folder in sorted({*self.home.glob(f"v{JOURNAL_FORMAT}-*")} - {self.folder}):
+            (other := copy.copy(self)).folder = folder
+            other._list_chunks()
+            yield other
+
+    @property
+    def waiting_files(self) -> str | None:
+        """The folder in which the files that the results name wait, if there are any."""
+        return None
 
     def has_rows(self) -> bool:
         return any(self.folder.glob("*.arrow")) or bool(self._former and self._former.has_rows())
@@ -88,13 +106,16 @@ class Journal:
         """Put the files that the results name in their place. The output itself is to appear inside this block."""
         return nullcontext()
 
-    def by_window(self) -> Iterator[tuple[int, pa.Table]]:
-        """The chunks that there are now."""
-        listed = [(window, chunk) for window, chunks in self._chunks.items() for chunk in chunks]
-        return ((window, _read(chunk)) for window, chunk in listed)
-
     def tables(self) -> Iterator[pa.Table]:
-        return (table for _, table in self.by_window())
+        return (_read(chunk) for chunks in self._chunks.values() for chunk in chunks)
+
+    def succeeded(self) -> Iterator[tuple[NDArray[np.int64], pa.Table]]:
+        """The results that are saved by now, each part with the sorted positions of its rows in the whole input."""
+        for window, chunk in [(window, chunk) for window, chunks in self._chunks.items() for chunk in chunks]:
+            if ERROR in (table := _read(chunk)).column_names:
+                table = taken(table, np.flatnonzero(as_mask(table[ERROR].is_null())))
+            if len(order := np.argsort(positions := positions_of(table))):
+                yield window + positions[order], taken(table, order).drop_columns(ROW)
 
     def saved(self, window: int) -> NDArray[np.int64]:
         """Positions, in the window that starts at this row, that have a result."""

@@ -1,6 +1,7 @@
 """Which rows are equal to which, found from their keys without holding all of those in memory."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from typing import IO
 
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 ENTRY = np.dtype([("key", "S16"), ("row", np.uint32)])
 KEYS_AT_ONCE = 1 << 17
+# Each share takes a pass over all keys, so beyond 8 million rows the shares grow instead.
+MOST_SHARES = 64
 
 #: Sorted. Each is a row that has a result, shifted up by 32 bits, and a row that takes it.
 Pairs = NDArray[np.uint64]
@@ -30,6 +33,10 @@ class KeyFile:
         self._file.seek(start * ENTRY.itemsize)
         return np.frombuffer(self._file.read(count * ENTRY.itemsize), ENTRY)
 
+    def copy_to(self, file: IO[bytes]) -> None:
+        self._file.seek(0)
+        shutil.copyfileobj(self._file, file)
+
     def share(self, number: int, shares: int) -> Iterator[NDArray[np.void]]:
         """One of so many shares of the entries. Equal keys fall in the same one."""
         for start in range(0, self.count, KEYS_AT_ONCE):
@@ -41,7 +48,7 @@ class KeyFile:
 def match(own: KeyFile, earlier: KeyFile) -> tuple[Pairs, Pairs]:
     """The rows that equal an earlier output's, and of the rest those that equal one before them."""
     reused, repeated = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)]
-    for number in range(shares := math.ceil((own.count + earlier.count) / KEYS_AT_ONCE)):
+    for number in range(shares := min(MOST_SHARES, math.ceil((own.count + earlier.count) / KEYS_AT_ONCE))):
         old = list(earlier.share(number, shares))
         both, start = np.concatenate([*old, *own.share(number, shares)], dtype=ENTRY), sum(map(len, old))
         _, firsts, groups = np.unique(both["key"], return_index=True, return_inverse=True)

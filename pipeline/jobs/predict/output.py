@@ -105,7 +105,9 @@ class OutputFile:
         if not (output := local_file(*posixpath.split(self.place), scratch)).is_file():
             return {}
         try:
-            return read_index(output, [index_beside(self.place), self._index_in_cache], scratch)
+            return read_index(
+                output, [index_beside(self.place), self._index_in_cache, index_beside(output.resolve())], scratch
+            )
         except NoIndexError as reason:
             if is_first_look:
                 (kept := self.run_folder / REPLACED_FOLDER).mkdir(exist_ok=True)
@@ -133,10 +135,10 @@ class OutputFile:
                 for journal in journals:
                     when_written.enter_context(journal.publishing(self.may_replace))
                 digest = file_digest(draft)
+                if index:
+                    kept = self._write_index(index, digest, parts, home)
                 if needs_mark := data.is_beside(place):
                     write_mark(local, digest)
-                if index:
-                    kept = write_index(index, digest, parts, home)
             if isinstance(place, str):
                 if needs_mark:
                     prefix, name = posixpath.split(place)
@@ -147,6 +149,17 @@ class OutputFile:
         if index != self._index_in_cache:
             shutil.rmtree(self._index_in_cache, ignore_errors=True)
         return digest
+
+    def _write_index(self, index: Path | str, digest: str, parts: Mapping[str, StoredResults], home: Path) -> set[str]:
+        try:
+            return write_index(index, digest, parts, home)
+        except OSError as error:
+            if self.job.update:
+                raise
+            log.warning(
+                "Cannot write to %s: %s. A later job.update=true will compute every row.", index, error.strerror
+            )
+            return set()
 
     @property
     def _index(self) -> Path | str | None:
@@ -159,4 +172,4 @@ class OutputFile:
     @property
     def _index_in_cache(self) -> Path:
         place = self.place
-        return cache_folder("indexes") / key_of(os.path.normpath(place) if isinstance(place, Path) else place)[:32]
+        return cache_folder() / "indexes" / key_of(os.path.normpath(place) if isinstance(place, Path) else place)[:32]

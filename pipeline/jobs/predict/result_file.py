@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.arrays import fixed_width
+from pipeline.data.arrays import copied, fixed_width
 
 #: A row's position in the input, its key, and its `Origin`. A row that failed has the empty key.
 NUMBER, KEY, ORIGIN = ":number", ":key", ":origin"
@@ -58,16 +58,22 @@ def schema_of(path: Path) -> pa.Schema:
         return pa.ipc.open_stream(file).schema
 
 
-def tables_of(path: Path) -> Iterator[pa.Table]:
+def tables_of(path: Path, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    """With `columns`, the others are not kept in memory."""
     with pa.OSFile(str(path)) as file:
-        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file) if len(batch))
+        for batch in filter(len, pa.ipc.open_stream(file)):
+            # All columns of a batch lie in one buffer.
+            is_part = columns is not None and len(columns) < batch.num_columns
+            table = pa.Table.from_batches([batch])
+            yield copied(table.select(list(columns or ()))) if is_part else table
 
 
 class Cursor:
     """Reads a file beside the input, which has more rows."""
 
-    def __init__(self, path: Path, columns: Callable[[pa.Table], pa.Table] = lambda table: table) -> None:
-        self._tables, self._held = map(columns, tables_of(path)), columns(no_rows(schema_of(path)))
+    def __init__(self, path: Path, columns: Collection[str] | None = None) -> None:
+        self._tables, blank = tables_of(path, columns), no_rows(schema_of(path))
+        self._held = blank if columns is None or len(columns) == blank.num_columns else blank.select(list(columns))
 
     def until(self, end: int) -> pa.Table:
         """The next rows, as far as their numbers are below `end`."""

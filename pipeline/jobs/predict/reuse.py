@@ -1,20 +1,26 @@
 """Results that need no model: those that an earlier output has, and those of rows that repeat another."""
 
+import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from enum import IntEnum
+from pathlib import Path
+from stat import S_ISREG
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pipeline.data.arrays import as_mask, fixed_width, taken, to_arrow
-from pipeline.data.dataset import Dataset
-from pipeline.jobs.predict.journal import COMMIT_BYTES, Journal, positions_of
+from pipeline.data.arrays import fixed_width, taken, to_arrow
+from pipeline.data.dataset import Dataset, InputChangedError
+from pipeline.data.rows import Rows
+from pipeline.jobs.predict.interrupted import Interrupted
+from pipeline.jobs.predict.journal import COMMIT_BYTES, Journal
 from pipeline.jobs.predict.matching import KeyFile, Pairs, match, sources, targets, with_sources
-from pipeline.jobs.predict.result_file import KEY, as_saved, numbers_of, tables_of
+from pipeline.jobs.predict.result_file import KEY, as_saved, numbers_of
 from pipeline.jobs.predict.row_index import StoredResults
 from pipeline.predictor.batches import ERROR, ROW
 from pipeline.tasks.base import Task
@@ -42,32 +48,37 @@ class Reuse:
     """Copies results into the journal, and knows where each row's came from."""
 
     def __init__(self, task: Task, data: Dataset, journal: Journal, keys: KeyFile) -> None:
-        self._task, self._journal, self.keys = task, journal, keys
+        self._task, self._data, self._journal, self.keys = task, data, journal, keys
         self.origins = np.full(data.rows, Origin.COMPUTED, np.uint8)
         self._repeats: Pairs = np.empty(0, np.uint64)
-        starts = []
+        starts, self._stamps = [], list[int]()
         for rows in data.windows():
             starts.append(rows.first)
+            self._stamps.append(_stamp_of(self._named_files(rows)))
             keys.add(row_keys(task, data, rows), np.arange(rows.first, rows.first + len(rows)))
             self.origins[rows.first + journal.saved(rows.first)] = Origin.RESUMED
         self._starts = np.array(starts, np.int64)
 
+    def check_named_files(self) -> None:
+        """A file that a table names is read once for its key, and again for the model. Both must have seen the same."""
+        has_files = any(stamp != _stamp_of(()) for stamp in self._stamps)
+        for rows, stamp in zip(self._data.windows(), self._stamps, strict=True) if has_files else ():
+            if _stamp_of(self._named_files(rows)) != stamp:
+                shutil.rmtree(self._journal.folder, ignore_errors=True)
+                raise InputChangedError(f"A file that {self._data.path} names changed during the job. Run it again.")
+
+    def _named_files(self, rows: Rows) -> Sequence[Path]:
+        return () if self._data.media else self._task.files_of(replace(rows, problems={}))
+
     def count(self, origin: Origin) -> int:
         return int(np.count_nonzero(self.origins == origin))
 
-    def take_from(self, earlier: StoredResults | None) -> None:
-        """Copy what the earlier output has, and put off the rows that repeat another until that one is done."""
-        with tempfile.TemporaryFile(dir=self._journal.home) as file:
-            theirs = KeyFile(file)
-            for table in tables_of(earlier.file) if earlier else ():
-                theirs.add(fixed_width(table[KEY], "S16"), numbers_of(table))
-            reused, repeats = match(self.keys, theirs)
-        if earlier and len(reused):
-            is_saved = self.origins[targets(reused)] == Origin.RESUMED
-            self.origins[targets(reused[is_saved])] = Origin.REUSED
-            reused = reused[~is_saved] if is_saved.any() else reused
-            numbered = ((numbers_of(table), as_saved(table)) for table in earlier.tables())
-            self._copy(numbered, reused, Origin.REUSED, earlier.files)
+    def take_from(self, earlier: StoredResults | None, interrupted: Sequence[Interrupted] = ()) -> None:
+        """Copy what these have, and put off the rows that repeat another until that one is done."""
+        for each in interrupted:
+            self._take_from(each, Origin.RESUMED)
+            each.delete()
+        repeats = self._take_from(earlier, Origin.REUSED)
         if equal_rows_agree(self._task):
             self._repeats = repeats[self.origins[targets(repeats)] == Origin.COMPUTED]
             self.origins[waiting := np.sort(targets(self._repeats))] = Origin.REPEATED
@@ -77,15 +88,21 @@ class Reuse:
         """A row whose like has failed is left to be run, since the message may name that one's file."""
         self._journal.put_off = {}
         self.origins[targets(self._repeats)] = Origin.COMPUTED
-        self._copy(self._succeeded(), self._repeats, Origin.REPEATED)
+        self._copy(self._journal.succeeded(), self._repeats, Origin.REPEATED)
 
-    def _succeeded(self) -> Numbered:
-        for window, table in self._journal.by_window():
-            if ERROR in table.column_names:
-                table = taken(table, np.flatnonzero(as_mask(table[ERROR].is_null())))
-            order = np.argsort(positions := positions_of(table))
-            if len(order) and len(with_sources(self._repeats, window, window + int(positions.max()))):
-                yield window + positions[order], taken(table, order).drop_columns(ROW)
+    def _take_from(self, source: StoredResults | Interrupted | None, origin: Origin) -> Pairs:
+        """Return the repeats among the rows that it lacks."""
+        with tempfile.TemporaryFile(dir=self._journal.home) as file:
+            theirs = KeyFile(file)
+            for table in source.keyed() if source else ():
+                theirs.add(fixed_width(table[KEY], "S16"), numbers_of(table))
+            found, repeats = match(self.keys, theirs)
+        if source and len(found):
+            is_saved = self.origins[targets(found)] == Origin.RESUMED
+            self.origins[targets(found[is_saved])] = origin
+            found = found[~is_saved] if is_saved.any() else found
+            self._copy(((numbers_of(table), as_saved(table)) for table in source.tables()), found, origin, source.files)
+        return repeats
 
     def _copy(self, results: Numbered, pairs: Pairs, origin: Origin, files: str | None = None) -> None:
         held, size = defaultdict[int, list[pa.Table]](list), 0
@@ -120,3 +137,12 @@ class Reuse:
         for number in np.flatnonzero(np.diff(bounds)):
             window = int(self._starts[number])
             yield window, int(bounds[number]), rows[bounds[number] : bounds[number + 1]] - np.uint32(window)
+
+
+def _stamp_of(files: Sequence[Path]) -> int:
+    stamps = []
+    for file in files:
+        with suppress(OSError, ValueError):
+            # A row that holds its bytes has a device for its path, whose time moves.
+            stamps += [(stat.st_size, stat.st_mtime_ns)] if S_ISREG((stat := file.stat()).st_mode) else []
+    return hash(tuple(stamps))

@@ -54,12 +54,19 @@ class FileJournal(Journal):
         """`prefix` comes before the column's name in the output."""
         super().__init__(home, key)
         self.column, self.suffix, self._name = column, suffix, folder_for(output, prefix + column)
-        self._waiting = self.folder / column
         self._place = output.with_name(self._name) if isinstance(output, Path) else None
         self._uri = f"{str(output).rpartition('/')[0]}/{self._name}"
 
     def commit(self, window: int, results: Sequence[pa.Table]) -> None:
         super().commit(window, [self._saved(window, table) for table in results])
+
+    @property
+    def _waiting(self) -> Path:
+        return self.folder / self.column
+
+    @property
+    def waiting_files(self) -> str:
+        return str(self._waiting)
 
     @property
     def files(self) -> str:

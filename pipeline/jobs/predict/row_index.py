@@ -22,7 +22,7 @@ from pipeline.data.arrays import is_list, taken, to_arrow
 from pipeline.data.objects import download_if_there, opened_anywhere, upload
 from pipeline.errors import RunError
 from pipeline.files import is_uri, replacing, write_json
-from pipeline.jobs.predict.result_file import Cursor, numbers_of, tables_of
+from pipeline.jobs.predict.result_file import KEY, NUMBER, Cursor, numbers_of, tables_of
 
 INDEX_FORMAT = 1
 #: The name under which a job with no steps is filed.
@@ -48,6 +48,9 @@ class StoredResults:
     files: str | None = None
     #: What the int8 search chose, for the next update to try first.
     int8: dict[str, Any] | None = None
+
+    def keyed(self) -> Iterator[pa.Table]:
+        return tables_of(self.file, [NUMBER, KEY])
 
     def tables(self) -> Iterator[pa.Table]:
         if not self.in_output:

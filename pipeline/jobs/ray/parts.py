@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pyarrow as pa
-
+from pipeline.data.arrays import copied
 from pipeline.data.rows import WINDOW_BYTES, CarriedFile, Rows
 from pipeline.jobs.predict.plan import PredictPlan
 
@@ -64,12 +63,8 @@ def _spans(length: int, size: int, files: Sequence[Path]) -> Iterator[range]:
 
 
 def _cut(rows: Rows, span: range, files: Sequence[Path]) -> Rows:
-    cut, sink = rows.slice(span.start, len(span)), pa.BufferOutputStream()
-    # A pickled slice would take its whole window along.
-    with pa.ipc.new_stream(sink, rows.table.schema) as writer:
-        writer.write_table(cut.table)
-    carried = [_carried(file) for file in files[span.start : span.stop]] or None
-    return replace(cut, table=pa.ipc.open_stream(sink.getvalue()).read_all(), files=carried)
+    cut, carried = rows.slice(span.start, len(span)), [_carried(file) for file in files[span.start : span.stop]]
+    return replace(cut, table=copied(cut.table), files=carried or None)
 
 
 def _carried(file: Path) -> CarriedFile:

@@ -143,6 +143,23 @@ def test_text_steps_give_what_the_jobs_give_in_turn(sentiment, bert):
 
 
 @pytest.mark.slow
+def test_a_step_whose_only_row_is_bad_marks_it_and_a_view_column_passes_the_gate(sentiment):
+    texts = pa.array(["fine", None, "dull"], pa.string_view())
+    pq.write_table(pa.table({"text": texts, "kind": [0, 1, 0]}), "in.parquet")
+    steps = {name: {"model": {"path": sentiment}, "where": {"kind": kind}} for kind, name in enumerate(["good", "bad"])}
+    columns, _, _ = chain(steps, "in.parquet", SKIP, "engine=onnxruntime")
+    assert [error and error[:8] for error in columns["error"]] == [None, "step bad", None]
+    assert list(map(bool, columns["good_prediction"])) == [True, False, True]
+
+
+def test_whole_numbers_that_a_step_left_out_of_an_array_are_named(steps, caplog):
+    table([1, 2])
+    steps["sum"]["where"] = {"a": 1}
+    chain(steps, "in.csv", output="out.npy")
+    assert "they hold 0 in sum_odd" in caplog.text
+
+
+@pytest.mark.slow
 def test_one_step_hears_the_files_that_another_makes(whisper, tmp_path):
     voice = voice_file(tmp_path / "voice")
     steps = {"said": {"model": {"path": voice}}}

@@ -3,6 +3,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet
@@ -12,7 +13,7 @@ from pipeline import RequestError, RunError
 from pipeline.jobs.predict import matching, output, reuse, row_index
 from tests.data.test_objects import s3  # noqa: F401 - a fixture
 from tests.jobs.ray.test_parts import in_parts
-from tests.makers import WEIGHT, affine_onnx, photo, predict, write
+from tests.makers import WEIGHT, affine_onnx, photo, predict, save_onnx, write
 from tests.voices import voice_file
 
 UPDATE = ("job.update=true", "job.overwrite=false", "job.on_error=skip")
@@ -143,6 +144,46 @@ def test_an_update_that_dies_leaves_an_output_that_can_be_updated(net, monkeypat
     new, record = predict(net, "in.csv", COLUMNS, *UPDATE)
     assert counts(record) == [3, 0, 1] and new["y"][:3] == old["y"][::-1]
     assert len(list(Path(".out.parquet.rows").iterdir())) == 2
+
+
+@pytest.mark.parametrize("task", ["tensors", "speak"])
+def test_an_interrupted_update_keeps_its_rows_when_the_input_grows(net, tmp_path, monkeypatch, task):
+    model, job = (net, [COLUMNS]) if task == "tensors" else (voice_file(tmp_path / "voice"), ["data.column=a"])
+    for night in (3, 4):
+        table([f"{n}e0" for n in reversed(range(night))])
+        with monkeypatch.context() as patch, pytest.raises(RunError):
+            patch.setattr(output.OutputFile, "publish", mock.Mock(side_effect=RunError("killed")))
+            predict(model, "in.csv", *job, *UPDATE)
+    assert len(list(Path(".out.parquet.partial").glob("v1-*"))) == 1
+    table([f"{n}e0" for n in range(5)])
+    columns, record = predict(model, "in.csv", *job, *UPDATE)
+    assert (record.metrics.rows_resumed, record.metrics.rows_computed) == (4, 1)
+    assert columns == predict(model, "in.csv", *job, "job.on_error=skip", output="fresh/out.parquet")[0]
+
+
+def test_a_graph_that_samples_gives_equal_rows_their_own_draws():
+    noisy = save_onnx("noisy.onnx", "g (float[N,4] x) => (float[N,4] y) { y = RandomNormalLike(x) }")
+    table([1, 1, 1])
+    first, _ = predict(noisy, "in.csv", COLUMNS, *UPDATE)
+    again, record = predict(noisy, "in.csv", COLUMNS, *UPDATE)
+    assert len({*map(tuple, first["y"])}) == 3 and again == first and counts(record) == [3, 0, 0]
+
+
+def test_a_cache_that_takes_no_index_fails_no_plain_job(net, empty_cache, caplog):
+    write(empty_cache / "indexes", "a file is in the way")
+    table([1])
+    assert predict(net, "in.csv", COLUMNS)[1].metrics.rows == 1 and "will compute every row" in caplog.text
+
+
+def test_a_named_file_that_changes_during_the_job_spoils_no_other_row(resnet, monkeypatch):
+    for name in "ab":
+        photo(0).save(f"{name}.png")
+    write("in.csv", "image\na.png\nb.png\n")
+    take_from = reuse.Reuse.take_from
+    monkeypatch.setattr(reuse.Reuse, "take_from", lambda *given: take_from(*given) or photo(1).save("a.png"))
+    with pytest.raises(RequestError, match="names changed during the job"):
+        predict(resnet, "in.csv", "engine=torch", *UPDATE)
+    assert not Path("out.parquet").exists() and not Path(".out.parquet.partial").exists()
 
 
 def test_an_update_needs_an_output(net):
