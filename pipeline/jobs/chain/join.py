@@ -74,8 +74,8 @@ class Joined:
                     table = table.append_column(name, results[own])
                 for position in np.flatnonzero(as_mask(results[ERROR].is_valid())).tolist():
                     errors[position] = f"step {step.name}: {results[ERROR][position]}"
-                own = Origin.COMPUTED if step.name in self._shared else fixed_width(results[ORIGIN], np.uint8)
-                origins.append(np.where(was_taken, own, len(Origin)))
+                origin = Origin.COMPUTED if step.name in self._shared else fixed_width(results[ORIGIN], np.uint8)
+                origins.append(np.where(was_taken, origin, len(Origin)))
             self._count(np.array(origins))
             self.failures.add(rows, column := optional_texts(errors))
             sample_answers(self.answers, table, rows.first, self._data.rows)

@@ -105,10 +105,9 @@ class PredictStep(Predict):
 
     def check_task(self, context: RunContext) -> None:
         super().check_task(context)
-        source = self.chain.data
-        if context.task.file_column and source.media and not source.is_one_file:
-            if source.is_beside(self.chain.output.place):
-                raise RequestError("Its files would lie among the input's, and be read next time. Move job.output.")
+        source, output = self.chain.data, self.chain.output.place
+        if context.task.file_column and source.media and not source.is_one_file and source.is_beside(output):
+            raise RequestError("Its files would lie among the input's, and be read next time. Move job.output.")
         if context.data and not context.data.rows and context.task.wants() == "images":
             # int8 would want rows to calibrate on, and the build is needed only for the columns' types.
             context.config["precision"] = "auto"

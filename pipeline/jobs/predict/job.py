@@ -69,7 +69,8 @@ class Predict(PredictConfig, Job):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             stored = self.output_file(context).earlier(Path(scratch), is_first_look=False)
-        return (own := stored.get(context.record.step.get("name", WHOLE_JOB))) and own.int8
+        own = stored.get(context.record.step.get("name", WHOLE_JOB))
+        return own.int8 if own else None
 
     def get_ready(self, context: RunContext) -> None:
         """Open the model in a process of its own, where no conversion has touched the memory peak."""

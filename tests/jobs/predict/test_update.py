@@ -162,7 +162,7 @@ def test_an_interrupted_update_keeps_its_rows_when_the_input_grows(net, tmp_path
 
 
 def test_a_graph_that_samples_gives_equal_rows_their_own_draws():
-    noisy = save_onnx("noisy.onnx", "g (float[N,4] x) => (float[N,4] y) { y = RandomNormalLike(x) }")
+    noisy = save_onnx(Path("noisy.onnx"), "g (float[N,4] x) => (float[N,4] y) { y = RandomNormalLike(x) }")
     table([1, 1, 1])
     first, _ = predict(noisy, "in.csv", COLUMNS, *UPDATE)
     again, record = predict(noisy, "in.csv", COLUMNS, *UPDATE)
