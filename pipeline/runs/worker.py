@@ -42,10 +42,10 @@ def _run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None
             tell_parent(Findings(record.to_dict()))
 
 
-def digests(config: dict[str, Any]) -> dict[str, str | None]:
+def digests(config: dict[str, Any], may_guess: bool = False) -> dict[str, str | None]:
     """The digests of the model and the data that the config names now."""
     if config.get("steps"):
         from pipeline.jobs.chain.digests import chain_digests
 
-        return chain_digests(config)
+        return chain_digests(config, may_guess)
     return context_with("model", config).record.digests()

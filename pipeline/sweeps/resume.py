@@ -86,7 +86,8 @@ class EarlierRuns:
         key = key_of([config.get(part) for part in ("model", "task", "data", "stages", "steps")])
         if key not in self._digests:
             try:
-                self._digests[key] = helpers.call("pipeline.runs.worker:digests", for_worker(config))
+                # A wrong guess only runs the job again.
+                self._digests[key] = helpers.call("pipeline.runs.worker:digests", for_worker(config), True)
             except PipelineError:
                 # The job runs, and records the error as its own.
                 return None

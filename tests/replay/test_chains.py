@@ -6,12 +6,13 @@ import pytest
 import pipeline
 from pipeline import RequestError, RunRecord
 from pipeline.records.run import sections
-from pipeline.records.steps import step_records
+from pipeline.records.steps import digests_of, step_records
 from pipeline.replay.agreement import on_outputs
 from pipeline.replay.guard import require_harmless
 from pipeline.replay.restore import _without_places, pinned
 from pipeline.replay.unchanged import require_same_models
-from tests.makers import records, write
+from pipeline.runs.worker import digests
+from tests.makers import WEIGHT, affine_onnx, records, write
 from tests.two_steps import second_model, stored_chain, two_steps
 
 
@@ -40,24 +41,29 @@ def test_an_updated_chain_is_reproduced_afresh_and_its_output_is_left_alone(comm
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_steps_model_must_be_the_same_and_a_step_is_not_run_alone(command):
     old = pipeline.run([*two_steps(), "tracking=none"])
     assert f"Name the chain: {old.id}." in command("reproduce", old.folder / "steps/b", expect=2).stderr
-    Path("second.onnx").rename("moved.onnx")
+    Path("first.onnx").rename("a.onnx")
+    Path("second.onnx").rename("b.onnx")
+    affine_onnx("first.onnx", weight=2 * WEIGHT)
     second_model(gain=2)
-    refusal = command("reproduce", old.id, "tracking=none", expect=2).stderr
-    assert "The model second.onnx has changed" in refusal
-    assert "steps.b.model.path=PATH" in refusal
+    moved = ["steps.a.model.path=a.onnx", "steps.b.model.path=b.onnx"]
+    assert "The model first.onnx has changed" in command("reproduce", old.id, "tracking=none", expect=2).stderr
     assert len(records()) == 1
-    assert "are identical" in command("reproduce", old.id, "tracking=none", "steps.b.model.path=moved.onnx").stdout
+    assert "steps.b.model.path=PATH" in command("reproduce", old.id, "tracking=none", moved[0], expect=2).stderr
+    assert "are identical" in command("reproduce", old.id, "tracking=none", *moved).stdout
 
 
 @pytest.mark.slow
-def test_a_chain_of_text_models_is_reproduced(command, sentiment, bert):
+@pytest.mark.thorough
+def test_the_digests_of_text_models_are_known_before_a_step_runs(sentiment, bert):
     write("rows.csv", "text\ngood\nbad\nso so\n")
-    steps = [f"steps.mood.model.path={sentiment}", f"steps.vector.model.path={bert}"]
+    steps = [f"steps.mood.model.path={sentiment}", f"steps.vector.model.path={bert}", "tracking=none"]
     old = pipeline.run(["job=predict", "data.path=rows.csv", *steps, "steps.vector.data.column=mood_prediction"])
-    assert "Outputs are identical" in command("reproduce", old.id).stdout
+    assert digests(old.to_dict()["config"]) == digests_of(old)
+    assert list(digests_of(old)) == ["data", "steps.mood.model", "steps.vector.model"]
 
 
 def test_a_model_that_could_not_be_checked_beforehand_is_checked_afterwards():

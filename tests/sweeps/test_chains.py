@@ -19,7 +19,7 @@ def computed(chains, step):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
+    "launcher", [[], pytest.param(["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], marks=pytest.mark.thorough)]
 )
 def test_the_steps_before_the_swept_one_are_computed_once(command, launcher):
     done = command("-m", *two_steps(), "steps.b.batch_size=1,2", *launcher)
@@ -47,6 +47,7 @@ def test_the_steps_before_the_swept_one_are_computed_once(command, launcher):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_resumed_sweep_keeps_its_jobs_and_its_shared_step(command, tmp_path):
     hang = "steps.b.stages.wait={_target_:outside.hang_at,batch_size:2,before:execute}"
     sweep = ["--config-dir", PLUGINS, "-m", *two_steps(), hang, "tracking=none", "steps.b.batch_size=1,2,3"]
@@ -85,7 +86,7 @@ def test_updates_that_would_replace_each_others_output_are_refused(overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["${seed}", "${hydra:job.num}"])
+@pytest.mark.parametrize("part", [pytest.param("${seed}", marks=pytest.mark.thorough), "${hydra:job.num}"])
 def test_updates_with_names_of_their_own_are_not_ranked_once_they_reuse(command, part):
     two_steps()
     job = ["job=predict", "model=files", "model.path=first.onnx", "data.path=rows.jsonl", "data.column=x"]

@@ -80,6 +80,7 @@ def test_a_silent_server_is_waited_for_once_and_sync_then_links_the_steps(comman
     assert [(bool(step.run_id), step.warnings) for step in late] == [(True, [])] * 2
 
 
+@pytest.mark.thorough
 def test_a_step_that_missed_the_store_goes_with_its_chain():
     chain = pipeline.run([*two_steps(), "tracking=none"])
     with Tracker() as tracker:
