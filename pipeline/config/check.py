@@ -11,12 +11,13 @@ from pipeline.config.rules import check_fields, unquoted
 from pipeline.config.schema import GROUP_SCHEMAS, RunConfig
 from pipeline.config.sections import check_engine_options, check_section, own_options, resolved, without_schema
 from pipeline.config.step_check import checked_steps, refuse_beside_steps
+from pipeline.config.steps import steps_in
 from pipeline.config.targets import stage_order
 from pipeline.errors import RequestError, nearest
 
 
 def checked(config: DictConfig, engine_names: Collection[str] | None = None) -> dict[str, Any]:
-    if config.get("steps"):
+    if steps_in(config):
         refuse_beside_steps(config)
     plain = {str(key): resolved(config, str(key)) for key in config if key != "hydra"}
     for group in GROUP_SCHEMAS:
@@ -43,6 +44,8 @@ def checked(config: DictConfig, engine_names: Collection[str] | None = None) -> 
     check_engine_options(plain["engine_options"], engine_names)
     stage_order(plain["stages"])
     # Only a chain has the key.
-    if steps := plain.pop("steps", None):
-        plain["steps"] = checked_steps(steps, plain, engine_names)
+    if steps_in(plain):
+        plain["steps"] = checked_steps(plain.pop("steps"), plain, engine_names)
+    elif plain.get("steps") in (None, {}):
+        plain.pop("steps", None)
     return plain

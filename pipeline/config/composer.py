@@ -19,6 +19,7 @@ from pipeline.config.explain import explain
 from pipeline.config.loader import Loader, as_current
 from pipeline.config.overrides import prepare_override
 from pipeline.config.secrets import Secrets, Vault
+from pipeline.config.steps import steps_in
 from pipeline.config.sweep_loader import SweepLoader
 from pipeline.errors import PipelineError, RequestError
 from pipeline.files import user_path
@@ -77,7 +78,7 @@ class Composer:
         """Whether the config is a chain's. Composing it afterwards costs nothing more."""
         self.loader.check_values = False
         try:
-            return bool(self.compose(overrides=overrides).get("steps"))
+            return bool(steps_in(self.compose(overrides=overrides)))
         finally:
             self.loader.check_values = True
 

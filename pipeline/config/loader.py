@@ -36,6 +36,7 @@ from pipeline.config.secrets import MASK, Vault, replace_secrets
 from pipeline.config.step_check import not_beside_steps
 from pipeline.config.step_drafts import is_step_override
 from pipeline.config.step_groups import expand_steps, only_group
+from pipeline.config.steps import steps_in
 from pipeline.config.user_yaml import UserConfig, UserConfigSource
 from pipeline.errors import RequestError
 from pipeline.files import user_path
@@ -120,7 +121,7 @@ class Loader(ConfigLoaderImpl):
         return config
 
     def _expand_steps(self, config: DictConfig, config_name: str, overrides: list[str]) -> None:
-        if config._get_flag(EXPANDED) or not ((of_steps := _step_overrides(overrides)) or config.get("steps")):
+        if config._get_flag(EXPANDED) or not ((of_steps := _step_overrides(overrides)) or steps_in(config)):
             return
         repo = cache(lambda: self._parse_overrides_and_create_caching_repo(config_name, overrides)[1])
         with as_current(config):
@@ -204,7 +205,7 @@ def _note_overrides(config: DictConfig, overrides: list[str]) -> None:
 
 def _hide_unused(config: DictConfig) -> None:
     """In a chain, only the steps have a model and a task."""
-    if config.get("steps"):
+    if steps_in(config):
         with open_dict(config):
             for group in ("model", "task"):
                 config.pop(group, None)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.config.bundled import bundled_options, task_keys
+from pipeline.config.steps import steps_in
 
 BOOKKEEPING = (
     *("tracking", "sweep", "tune", "output_dir", "timeout_s", "objective"),
@@ -31,7 +32,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """The flat settings. A bundled `_target_` reads as the option that a user would type: `engine` is `torch`."""
-    steps = config.get("steps")
+    steps = steps_in(config)
     if not (isinstance(steps, Mapping) and all(isinstance(step, Mapping) for step in steps.values())):
         steps = {}
     # In a chain only the steps have a model and a task.

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -35,10 +35,17 @@ class Step:
     columns: list[str]
 
 
+def steps_in(config: Any) -> Any:
+    """The config's `steps`, or None. Numbers there, as in `+steps=100`, are a key of the user's own."""
+    steps = config.get("steps")
+    values = steps if isinstance(steps, Sequence) and not isinstance(steps, str) else [steps]
+    return None if all(isinstance(value, int | float) for value in values) else steps
+
+
 def steps_of(config: Mapping[str, Any]) -> list[Step]:
     """The steps of a checked config, in order. What a step does not set, it takes from the top level."""
     shared = {key: value for key, value in config.items() if key != "steps"}
-    return [_step(name, own, shared) for name, own in (config.get("steps") or {}).items()]
+    return [_step(name, own, shared) for name, own in (steps_in(config) or {}).items()]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from pipeline.config.steps import steps_in
 from pipeline.errors import RequestError
 from pipeline.records.run import RunRecord, Section, folder_lock, is_figure
 
@@ -120,7 +121,7 @@ def name_of(run: RunRecord) -> str | None:
 
 def models_asked(run: RunRecord) -> dict[str, str]:
     """Where the config says the model is, by step; "" is a run with no steps. A run that failed early has only this."""
-    steps = run.config.get("steps")
+    steps = steps_in(run.config)
     configs: Mapping[str, Any] = steps if isinstance(steps, dict) and steps else {"": run.config}
     return {name: place_of(at(config, "model")) for name, config in configs.items()}
 

@@ -1,5 +1,6 @@
 """The records of a chain's steps."""
 
+from pipeline.config.steps import steps_in
 from pipeline.records.run import RECORD_NAME, STEPS_FOLDER, RunRecord
 
 #: A chain's own stages, in order.
@@ -8,7 +9,7 @@ CHAIN_STAGES = ("check", "steps", "write")
 
 def step_records(chain: RunRecord) -> dict[str, RunRecord]:
     """The whole records in the chain's folder, in order. A step that was killed with the command is among them."""
-    if not chain.config.get("steps"):
+    if not steps_in(chain.config):
         return {}
     steps = sorted(map(RunRecord.load, chain.folder.glob(f"{STEPS_FOLDER}/*/{RECORD_NAME}")), key=lambda s: s.started)
     return {step.folder.name: step for step in steps}
@@ -26,7 +27,7 @@ def seconds_of(run: RunRecord) -> float:
 
 def digests_of(run: RunRecord) -> dict[str, str | None]:
     """The digests of what the run read. A chain has its input's, and `steps.NAME.model` and `steps.NAME.files`."""
-    if not run.config.get("steps"):
+    if not steps_in(run.config):
         return run.digests()
     steps = step_summaries(run) | step_records(run)
     own = ((name, part, digest) for name, step in steps.items() for part, digest in step.digests().items())

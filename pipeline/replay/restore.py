@@ -19,6 +19,7 @@ from pipeline.config.quoting import literal
 from pipeline.config.schema import PredictConfig, RunConfig, TrackingConfig
 from pipeline.config.secrets import MASK
 from pipeline.config.settings import FORMER_DEFAULTS, leaves, predates_generation
+from pipeline.config.steps import steps_in
 from pipeline.errors import RequestError
 from pipeline.files import is_uri
 from pipeline.records.run import PREDICTIONS_NAME, RunRecord
@@ -196,6 +197,6 @@ def with_paths(config: dict[str, Any], change: Callable[[str], str]) -> dict[str
         if isinstance(config.get(section), dict) and (given := config[section].get(key)) and not is_uri(given):
             changed = [change(str(path)) for path in given] if isinstance(given, list) else change(str(given))
             config[section] = {**config[section], key: changed}
-    if steps := config.get("steps"):
+    if steps := steps_in(config):
         config["steps"] = {name: with_paths(step, change) for name, step in steps.items()}
     return config

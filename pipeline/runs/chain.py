@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from pipeline.cache.store import key_of
-from pipeline.config.steps import Step, in_step, steps_of
+from pipeline.config.steps import Step, in_step, steps_in, steps_of
 from pipeline.errors import RequestError
 from pipeline.files import read_json_if_present, write_json
 from pipeline.jobs.chain.folder import ChainFolder
@@ -32,7 +32,7 @@ OF_THE_RUN = ("tracking", "objective", "output_dir", "timeout_s", "sweep", "tune
 
 
 def supervisor_for(request: RunRequest, helpers: Helpers) -> Supervisor:
-    return (ChainSupervisor if request.config.get("steps") else Supervisor)(request, helpers)
+    return (ChainSupervisor if steps_in(request.config) else Supervisor)(request, helpers)
 
 
 @dataclass(frozen=True)

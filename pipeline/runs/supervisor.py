@@ -11,6 +11,7 @@ import yaml
 
 from pipeline.config.schema import BufferConfig
 from pipeline.config.secrets import Secrets
+from pipeline.config.steps import steps_in
 from pipeline.config.targets import stage_order
 from pipeline.errors import PipelineError, RunError, UnsupportedError, printable
 from pipeline.process.child import (
@@ -76,7 +77,7 @@ class RunRequest:
 def for_worker(config: dict[str, Any]) -> Section:
     """The config as a worker takes it. Standard input is the parent's alone, so a worker gets the path of its copy."""
     ready: Section = sections(config)
-    models = [run.model for run in ready.steps.values()] if ready.get("steps") else [ready.model]
+    models = [run.model for run in ready.steps.values()] if steps_in(ready) else [ready.model]
     if unread := [model for model in models if model._target_ == BufferConfig._target_ and model.path is None]:
         from pipeline.sources.local import store_standard_input
 
@@ -164,7 +165,7 @@ class Supervisor:
     def _work(self, *call: Any) -> Steps:
         """Make the call in a worker, and return its value."""
         request, capture = self._request, Capture()
-        one_of_many = bool(request.sweep_id or request.step or request.config.get("steps"))
+        one_of_many = bool(request.sweep_id or request.step or steps_in(request.config))
         with capture.file:
             try:
                 with self._helpers.worker(*call, output=capture.file, one_of_many=one_of_many) as worker:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.steps import steps_in
 from pipeline.config.targets import instantiate_stage
 from pipeline.predictor.context import RunContext, context_with
 from pipeline.process.child import Findings, StageStarted, tell_parent, working_clock
@@ -44,7 +45,7 @@ def _run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None
 
 def digests(config: dict[str, Any], may_guess: bool = False) -> dict[str, str | None]:
     """The digests of the model and the data that the config names now."""
-    if config.get("steps"):
+    if steps_in(config):
         from pipeline.jobs.chain.digests import chain_digests
 
         return chain_digests(config, may_guess)

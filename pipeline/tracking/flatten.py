@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.config.settings import leaves
+from pipeline.config.steps import steps_in
 from pipeline.records.run import RunRecord, SweepRecord, is_figure
 from pipeline.records.steps import seconds_of, step_summaries
 
@@ -26,7 +27,7 @@ LONGEST_VALUE = 5000
 def params_of(record: RunRecord) -> dict[str, str]:
     # A param can never change, and a sweep may be resumed with other settings.
     config = {} if isinstance(record, SweepRecord) else record.config
-    if config.get("steps"):
+    if steps_in(config):
         # These hold only the defaults, since in a chain each step has its own.
         config = {key: value for key, value in config.items() if key not in ("model", "task")}
     return {key: _text(value) for key, value in _flat(config).items()}
@@ -78,7 +79,7 @@ def series_of(record: RunRecord) -> list[tuple[str, float, int]]:
 def run_name(record: RunRecord) -> str:
     if isinstance(record, SweepRecord):
         return record.config.tracking.run_name or f"{record.kind} {record.id}"
-    if steps := record.config.get("steps"):
+    if steps := steps_in(record.config):
         return record.config.tracking.run_name or " > ".join(steps)
     parts = (record.model.get("name"), record.engine.get("name"), record.device.get("resolved"))
     what_ran = " ".join(filter(None, parts))

@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from pipeline.config.secrets import MASK, Secrets
+from pipeline.config.steps import steps_in
 from pipeline.errors import PipelineError, RequestError
 from pipeline.process.parent import quietly
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock
@@ -79,7 +80,7 @@ def close_if_abandoned(record: RunRecord) -> None:
     if record.status == "running":
         for step in step_records(record).values():
             close_if_abandoned(step)
-        stages = CHAIN_STAGES if record.config.get("steps") else record.config.get("stages", ())
+        stages = CHAIN_STAGES if steps_in(record.config) else record.config.get("stages", ())
         stage = next((name for name in stages if name not in record.stages), "execute")
         record.end("killed", stage, "The command ended before it could close the run.")
         record.save()

@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
+from pipeline.config.steps import steps_in
 from pipeline.errors import RequestError, brief
 from pipeline.files import is_uri
 from pipeline.process.child import as_pipeline_error, tell_parent
@@ -98,7 +99,7 @@ class Upload:
             return run_id
         if isinstance(record, SweepRecord):
             self._adopt(SWEEP_TAG, record.id, run_id)
-        elif record.config.get("steps"):
+        elif steps_in(record.config):
             self._adopt(CHAIN_TAG, record.id, run_id)
         # With a fixed timestamp, MLflow stores a metric once however often it is sent.
         ended = _milliseconds(record.ended)

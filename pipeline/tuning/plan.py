@@ -13,6 +13,7 @@ from pipeline.config.overrides import key_in
 from pipeline.config.rules import check_fields, unquoted
 from pipeline.config.schema import BenchmarkConfig, PredictConfig, RunConfig, TuneConfig
 from pipeline.config.settings import leaves
+from pipeline.config.steps import steps_in
 from pipeline.engines.table import EngineType
 from pipeline.errors import RequestError
 from pipeline.runs.launch import Launch
@@ -123,7 +124,7 @@ def _pinned(config: dict[str, Any], choices: dict[str, str], overrides: list[str
 
 def _check(config: dict[str, Any], settings: TuneConfig) -> bool:
     """Refuse what tune cannot measure, and return whether the trials are predict jobs."""
-    if steps := config.get("steps"):
+    if steps := steps_in(config):
         raise RequestError(
             "tune takes one model, and this is a chain of steps. Tune a step's model alone, with `pipeline tune "
             f"model=NAME`, or sweep the step: `pipeline -m ... steps.{next(iter(steps))}.precision=fp32,int8`."

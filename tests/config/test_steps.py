@@ -187,3 +187,10 @@ def test_a_step_that_was_left_blank_is_refused():
 def test_a_predictor_refuses_steps():
     with pytest.raises(RequestError, match="A Predictor runs one model"):
         Predictor.open(["steps.a.model=tiny"])
+
+
+@pytest.mark.parametrize(("typed", "value"), [("100", 100), ("[1,2]", [1, 2])])
+def test_a_number_of_steps_is_still_the_user_s_own_key(typed, value):
+    with Composer([f"+steps={typed}", "+copy=${steps}"]) as composer:
+        config = composer.config()
+    assert config["steps"] == config["copy"] == value and not steps_of(config)
