@@ -101,7 +101,9 @@ def _quality(rows: Sequence[Row], styles: _Styles) -> Chart:
         values = [row.run.metrics[score] for row in timed]
     else:
         key = "agreement" if any("agreement" in parity for parity in parities) else "cosine"
-        pairs = [(row, parity) for row, parity in zip(timed, parities, strict=True) if key in parity or not parity]
+        # A chain has no gate of its own, though its steps may be converted.
+        gated = zip(timed, parities, strict=True)
+        pairs = [(row, parity) for row, parity in gated if key in parity or not (parity or row.run.steps)]
         timed, values = [row for row, _ in pairs], [parity.get(key, 1.0) for _, parity in pairs]
         what = " or ".join(sorted({parity.get("agrees_on", "top-1") for _, parity in pairs if parity}))
         title = {"agreement": f"agreement with the source: {what}", "cosine": "mean cosine with the source"}[key]

@@ -88,7 +88,7 @@ class Plan:
     def trial(self, candidate: Candidate, phase: str, timeout_s: float | None) -> dict[str, Any]:
         config = self.config_of(candidate)
         if self.space.batches_are_ceilings:
-            config["job"] = {**config["job"], "output": None, "profile": False}
+            config["job"] = {**config["job"], "output": None, "update": False, "profile": False}
             config["data"] = {**config["data"], "limit": config["data"]["limit"] or self.space.options.hints.trial_rows}
         else:
             config["job"] = {**config["job"], **TRIAL_JOB, "duration_s": self.settings.trial_s}

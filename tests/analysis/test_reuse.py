@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pipeline import RequestError
+from pipeline.analysis.charts import charts_of
 from pipeline.analysis.comparison import match_cases
 from pipeline.analysis.export import as_html, as_json
 from pipeline.analysis.ranking import rank
@@ -22,6 +23,7 @@ def test_chains_are_told_apart_by_the_step_that_differs_and_a_shared_step_is_no_
     assert [row.name for row in group.rows] == ["steps.mood.precision=int8", "steps.mood.precision=fp32"]
     assert group.rows[0].speed_up.value == pytest.approx(2)
     assert "steps.mood.precision=int8 leads" in as_html(report)
+    assert [chart["data"] for chart in charts_of(report) if chart["title"] == "Speed against quality"] == [[]]
 
 
 @pytest.mark.parametrize("objective", ["accuracy", "steps.mood.accuracy"])

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from pipeline.cli.summary import print_run
 from pipeline.records.run import RunRecord, sections
-from tests.makers import stored_run
-from tests.two_steps import stored_chain, stored_job
+from tests.makers import PLUGINS, stored_run
+from tests.two_steps import stored_chain, stored_job, two_steps
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,11 @@ def test_a_chain_shows_where_its_rows_and_its_time_went(capsys):
 def test_an_update_says_what_it_computed(reused, ending, capsys):
     print_run(stored_job("run", update=True, reused=reused))
     assert ending in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_failed_chain_points_to_the_log_of_its_step(command):
+    fault = "steps.b.stages.mine={_target_:outside.misbehave,fault:raise,before:build}"
+    done = command("--config-dir", PLUGINS, *two_steps(), fault, "tracking=none", expect=1)
+    log = done.stderr.partition("The step 'b' failed. Its log: ")[2].strip()
+    assert "ValueError: the model is on fire" in Path(log).read_text()

@@ -31,7 +31,7 @@ def check_chain(steps: Sequence[Step], data: Dataset) -> dict[str, str]:
 
     Returns the digest of each step's model, where it is known before the step runs.
     """
-    columns, digests = ChainColumns(steps, data), {}
+    columns, digests = ChainColumns(steps, data), dict[str, str]()
     for learn in (_from_request, _from_config_file, _from_model):
         for step in steps:
             with in_step(step.name):
