@@ -136,6 +136,7 @@ def test_a_module_with_one_shape_is_exported_with_it():
     assert build("onnxruntime", f"{__name__}.FixedBatch", batch=7).inputs[0].shape == (7, 4)
 
 
+@pytest.mark.slow
 def test_editing_a_factorys_helper_makes_a_new_build(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.dont_write_bytecode", True)

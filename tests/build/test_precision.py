@@ -63,6 +63,7 @@ def test_the_range_is_reduced_without_vnni(monkeypatch, touchy, flags, largest):
     assert set(np.abs(stored["w0_quantized"]).max(axis=0)) == {largest}
 
 
+@pytest.mark.slow
 def test_a_convolutional_net_is_calibrated_on_other_rows_than_it_is_checked_on(resnet, monkeypatch):
     with pytest.raises(RequestError, match=r"calibrate.*data.path"):
         build(resnet, precision="int8")

@@ -139,6 +139,7 @@ def test_stages_can_be_moved_and_removed():
     assert list(stage_order(stages)) == ["a", "d", "c"]
 
 
+@pytest.mark.slow
 def test_hydras_own_help_lists_the_flags(capsys):
     assert main(["--hydra-help"]) == 0
     assert "--multirun,-m" in capsys.readouterr().out

@@ -64,6 +64,7 @@ def test_odd_paths(command, net):
     assert list(Path().iterdir()) == [folder]
 
 
+@pytest.mark.slow
 def test_standard_input_serves_a_whole_sweep(command, net):
     command(
         "-m",
@@ -90,6 +91,7 @@ def test_the_cache_command(command, net, empty_cache):
     assert "no model named 'net'" in command("cache", "remove", "net", expect=2).stderr
 
 
+@pytest.mark.slow
 def test_devices_gives_a_reason_for_each_refusal(command):
     cells = json.loads(command("devices", "--json").stdout)
     assert {cell["device"].partition(":")[0] for cell in cells} == {"cpu", "cuda", "metal", "vulkan", "tpu"}

@@ -54,6 +54,7 @@ def test_a_crash_names_its_stage(quick, tmp_path):
     wait_until(lambda: not processes_in(tmp_path), 5)
 
 
+@pytest.mark.slow
 def test_a_timeout(command, quick, store, tmp_path):
     stage = "stages.load={_target_:outside.misbehave,fault:hang}"
     assert "timeout_s=1.5" in command(*quick, *FAULTY, stage, "timeout_s=1.5", expect=1).stderr
@@ -66,6 +67,7 @@ def test_a_timeout(command, quick, store, tmp_path):
     "number",
     [signal.SIGINT, *(pytest.param(number, marks=pytest.mark.slow) for number in (signal.SIGTERM, signal.SIGKILL))],
 )
+@pytest.mark.slow
 def test_a_signal_kills_the_run_and_all_its_processes(command, quick, store, tmp_path, number):
     process = start(*quick, *FAULTY, "engine.fault=hang")
     wait_until(Path("hanging").exists)
@@ -89,6 +91,7 @@ def test_eight_commands_start_with_no_database(quick):
 
 
 @pytest.mark.parametrize("listening", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
 def test_a_dead_server_costs_no_run(command, quick, store, listening):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = silent.getsockname()[1] if listening else free_port()

@@ -58,6 +58,7 @@ def test_a_changed_model_is_refused_until_a_copy_is_named(command, old):
     command("reproduce", "run", "model.path=moved.onnx", "tracking=none")
 
 
+@pytest.mark.slow
 def test_other_outputs_exit_with_1(command):
     save_onnx("dice.onnx", "g (float[N,4] x) => (float[N,4] y) { y = RandomNormalLike(x) }")
     first = pipeline.run(["model=files", "model.path=dice.onnx", *BRIEF, "tracking=none"])

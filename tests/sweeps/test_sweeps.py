@@ -31,16 +31,19 @@ def test_one_parent_holds_the_jobs_and_the_report(command, quick):
     assert artifacts >= {"report.html", "report.md", "report.csv", "report.json"}
 
 
+@pytest.mark.slow
 def test_thread_settings_do_not_leak(quick):
     runs = pipeline.sweep([*quick, "tracking=none", "threads=1,2,1"])
     assert [run.engine.threads for run in runs] == [1, 2, 1]
 
 
+@pytest.mark.slow
 def test_all_skipped_is_a_wrong_request(command, quick):
     command("-m", *quick, "tracking=none", "device=cpu", "engine=onnxruntime", "precision=bf16", "seed=0,1", expect=2)
     assert [record.status for record in records()] == ["skipped"] * 2
 
 
+@pytest.mark.slow
 def test_a_missing_device_is_a_failure(command, quick):
     command("-m", *quick, "tracking=none", "device=cuda,cpu", expect=1, env={"CUDA_VISIBLE_DEVICES": ""})
     assert [record.status for record in records()] == ["failed", "finished"]
@@ -94,6 +97,7 @@ def test_a_list_of_cases_in_place_of_a_grid(command, quick):
     assert [(r.engine.name, r.engine.batch_size) for r in records()] == [("onnxruntime", 1), ("reference", 8)]
 
 
+@pytest.mark.slow
 def test_a_bundled_sweep(command, quick):
     command("experiment=batch_sizes", *quick, "tracking=none", "batch_size=2,16")
     assert [(r.engine.batch_size, r.config.objective) for r in records()] == [(n, "throughput_per_s") for n in (2, 16)]

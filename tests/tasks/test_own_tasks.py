@@ -29,6 +29,7 @@ def task_of(*overrides, **options):
         return make_task(composer.config()["task"])
 
 
+@pytest.mark.slow
 def test_the_manuals_task_matches_the_transformers_pipeline(monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path, "my_conf"])
     for name, code in re.findall(r"```\w+\n# (my_conf/\S*fill_mask\S*)\n(.*?)```", MANUAL.read_text(), re.DOTALL):

@@ -13,7 +13,7 @@ import pytest
 
 import pipeline
 from pipeline import GraphBuilder, Predictor, RequestError, RunError
-from pipeline.jobs.predict import attempt, journal
+from pipeline.jobs.predict import journal, output
 from pipeline.jobs.predict.journal import Journal
 from pipeline.predictor.opening import built_context
 from pipeline.tasks.text import NATURAL_TEXTS
@@ -130,7 +130,7 @@ def test_an_earlier_output_stays_whole_until_it_is_replaced(voice, monkeypatch, 
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         # The last step before the output appears, by when its files have.
         patch.setattr("pipeline.data.dataset.Dataset.is_beside", lambda *_: True)
-        patch.setattr(attempt, "write_mark", mock.Mock(side_effect=InterruptedError))
+        patch.setattr(output, "write_mark", mock.Mock(side_effect=InterruptedError))
         predict(voice, "lines.txt", "seed=2")
     assert contents(pq.read_table("out.parquet").to_pydict()) == spoken(voice, seed=1)
     columns, record = predict(voice, "lines.txt", "seed=2")

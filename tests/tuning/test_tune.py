@@ -59,6 +59,7 @@ def test_best_yaml_holds_the_winner(command, quick):
     assert "tune_phase" not in run.config.tracking.tags
 
 
+@pytest.mark.slow
 def test_a_limit_that_nothing_keeps(command, quick):
     space = ["engine=onnxruntime", "precision=fp32", "batch_size=1", "tracking=none"]
     done = command("tune", *quick, *SHORT, *space, "tune.max_memory_mb=1", expect=1)
@@ -74,6 +75,7 @@ def test_a_build_that_misses_the_gate_cannot_win(command, bert):
     assert "trials): engine=onnxruntime device=cpu precision=fp32" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_budget_ends_a_trial_that_hangs(command, quick):
     stage = "stages.wait={_target_:tests.plugins.outside.misbehave,fault:hang}"
     done = command("tune", *quick, *SHORT, "engine=onnxruntime", stage, "tune.budget_s=5", "tracking=none", expect=1)

@@ -50,6 +50,7 @@ def test_a_file_a_buffer_a_name_and_a_split_file_give_llama_cpps_own_reply(gguf)
             )
 
 
+@pytest.mark.slow
 def test_a_hub_file_is_benchmarked_and_reported(command, gguf):
     """The hub's own cache, which holds a file behind a link."""
     repository, commit = Path("hub/models--owner--name").absolute(), "a" * 40

@@ -53,6 +53,7 @@ def test_the_figures_and_the_verdict_are_loadgens(net, scenario, overrides, kind
     assert record.metrics.latency_mean_ms * 1e6 == pytest.approx(theirs[f"result_mean{kind}_latency_ns"], abs=1)
 
 
+@pytest.mark.slow
 def test_offline_runs_whole_batches_and_fills_a_fixed_one():
     record = run(affine_onnx("fixed.onnx", batch=3), "job.scenario=offline", delay_s=0.001)
     assert record.metrics.rows == logged(record)["generated_samples_per_query"] == 3 * record.metrics.calls
@@ -114,6 +115,7 @@ def test_a_first_token_is_timed_from_where_the_latency_starts(scenario, latencie
     assert (times.first_ns, times.between_ns) == (first_ns, [55, 55, 15])
 
 
+@pytest.mark.slow
 def test_a_failing_call_ends_the_test(net):
     np.save("rows.npy", np.concatenate([np.ones((900, 4)), -np.ones((100, 4))]))
     load = ["job.scenario=server", "job.target_qps=5000", "data.path=rows.npy", "job.warmup=1"]
