@@ -35,6 +35,8 @@ class Format(StrEnum):
     CTRANSLATE2 = "ctranslate2"
     GENAI = "onnxruntime_genai"
     MLX = "mlx"
+    #: No model at all: only a server has it.
+    NONE = "none"
 
 
 class Part(StrEnum):
