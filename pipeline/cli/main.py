@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "compare": "pipeline.cli.compare:main",
     "reproduce": "pipeline.cli.reproduce:main",
     "tune": "pipeline.cli.tune:main",
+    "export": "pipeline.cli.export:main",
     "sync": "pipeline.cli.tracking:sync_main",
     "server": "pipeline.cli.tracking:server_main",
     "ui": "pipeline.cli.tracking:ui_main",

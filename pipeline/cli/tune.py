@@ -46,6 +46,8 @@ def _print(tuning: Tuning) -> None:
     batch = ["batch_size=auto"] if plan.space.options.takes_tokens and not plan.space.batches_are_ceilings else []
     say(f"\nWrote {short_path(tuning.best)}. Use it with:")
     say(f"  {_command(best)}\n  {_command([*best, 'job=predict', *batch, *data])}")
+    export = _command(["export", short_path(sweep.folder), "--to", "FOLDER"])
+    say(f"To serve it, as an MLflow model that takes raw rows: {export}")
 
 
 def _winner_warnings(tuning: Tuning) -> list[str]:

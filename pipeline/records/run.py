@@ -23,6 +23,7 @@ SAMPLES_NAME = "samples.json"
 ANSWERS_NAME = "answers.json"
 LOADGEN_FOLDER = "loadgen"
 PLOT_NAME = "load.html"
+BEST_FILE = "best.yaml"
 STEPS_FOLDER = "steps"
 OPTIONAL_KEYS = ("error", "run_id", "ended", "workers", "cores", "scenario", "step", "steps", "label_counts")
 

@@ -60,7 +60,7 @@ class Restored:
         return replace(request, config={**request.config, "job": {**request.config["job"], "output": str(output)}})
 
 
-def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
+def restore(run: RunRecord, launch: Launch, trust: bool, check_digests: bool = True) -> Restored:
     """The run's config, ready to run here. Refuses a model or an input that is no longer what the run had."""
     if run.step:
         raise RequestError(
@@ -88,7 +88,7 @@ def restore(run: RunRecord, launch: Launch, trust: bool) -> Restored:
     for key, value in leaves(config):
         if MASK in str(value) and not key.startswith((*given, *PLACES)):
             raise RequestError(f"{key} held a secret, which is never stored. Give it again, as {key}=VALUE.")
-    if any(digests_of(run).values()):
+    if check_digests and any(digests_of(run).values()):
         require_unchanged(run, launch.helpers.call("pipeline.runs.worker:digests", for_worker(config)), config)
     has_own_output = config["job"]["_target_"] == PredictConfig._target_ and not config["job"]["output"]
     suffix = re.search(r"\.\w+$", str(output or ""))

@@ -13,6 +13,15 @@ PATH_KEYS = ("model.path", "model.weights", "model.assets", "data.path", "task.j
 
 def require_unchanged(run: RunRecord, now: Mapping[str, str | None], config: Mapping[str, Any]) -> None:
     """`now` has the digests of what `config` names. A chain's may lack some, which are then not judged."""
+    require_same_digests(run, now, config)
+    then = digests_of(run)
+    of_steps = [key for key in then.keys() & now.keys() if key.endswith(".files")]
+    if any(then.get(key) != now.get(key) for key in ("files", *of_steps)):
+        raise RequestError(f"A recording that {run.data.get('path')} names has changed since run {run.id}. Restore it.")
+
+
+def require_same_digests(run: RunRecord, now: Mapping[str, str | None], config: Mapping[str, Any]) -> None:
+    """Refuse a changed model or input, of those that `now` has."""
     then, given = digests_of(run), dict(leaves(config))
     names = {"model": run.model.get("name"), "data": run.data.get("path")}
     names |= {f"steps.{name}.model": step.model.get("name") for name, step in step_summaries(run).items()}
@@ -25,9 +34,6 @@ def require_unchanged(run: RunRecord, now: Mapping[str, str | None], config: Map
                 f"The {part} {name} has changed since run {run.id}: its sha256 was {str(then[key])[:12]}, and is "
                 f"now {str(now[key])[:12]}. Restore it{copy}."
             )
-    of_steps = [key for key in then.keys() & now.keys() if key.endswith(".files")]
-    if any(then.get(key) != now.get(key) for key in ("files", *of_steps)):
-        raise RequestError(f"A recording that {run.data.get('path')} names has changed since run {run.id}. Restore it.")
 
 
 def require_same_models(old: RunRecord, new: RunRecord) -> None:

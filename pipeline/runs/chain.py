@@ -29,6 +29,7 @@ SHARED_STEPS = ".steps"
 SUMMARISED = ("id", "status", "model", "task", "engine", "device", "stages", "metrics", "label_counts")
 #: Keys that the jobs of a sweep may differ in, and still do a step the same way.
 OF_THE_RUN = ("tracking", "objective", "output_dir", "timeout_s", "sweep", "tune")
+STEP_CALL = ("pipeline.runs.worker:run_step",)
 
 
 def supervisor_for(request: RunRequest, helpers: Helpers) -> Supervisor:
@@ -40,16 +41,20 @@ class StepRequest(RunRequest):
     #: The pickled `Chain`, and where the jobs of a sweep share this step's results.
     chain: bytes = b""
     shared: Path | None = None
+    #: The worker's function, and any further arguments that it takes.
+    worker: tuple[Any, ...] = STEP_CALL
 
     @property
     def folder(self) -> Path:
         return self.parent_folder / STEPS_FOLDER / str(self.step["name"])
 
     def call(self, config: Section, order: Mapping[str, Any], record: RunRecord) -> tuple[Any, ...]:
-        return "pipeline.runs.worker:run_step", config, order, record, self.chain, self.shared
+        return self.worker[0], config, order, record, self.chain, self.shared, *self.worker[1:]
 
 
 class ChainSupervisor(Supervisor):
+    step_call: tuple[Any, ...] = STEP_CALL
+
     def _supervise(self) -> Steps:
         record, config = self.record, for_worker(self._request.config)
         self._steps, self._seconds, self._shared = steps_of(config), 0.0, list[str]()
@@ -99,6 +104,7 @@ class ChainSupervisor(Supervisor):
             deadline=self._deadline,
             chain=chain,
             shared=shared,
+            worker=self.step_call,
         )
         log.info("[%d/%d] step %s", len(record.steps) + 1, len(self._steps), step.name)
         self._write_log(f"step {step.name}: see {STEPS_FOLDER}/{step.name}\n")
@@ -135,7 +141,7 @@ class ChainSupervisor(Supervisor):
     def _add_totals(self) -> None:
         metrics, steps = self.record.metrics, [step.metrics for step in self.record.steps]
         metrics["predict_s"] = self._seconds + metrics.write_s
-        metrics["peak_rss_mb"] = max(each.peak_rss_mb for each in (metrics, *steps))
+        metrics["peak_rss_mb"] = max(each.get("peak_rss_mb", 0) for each in (metrics, *steps))
         # A step that was resumed has spent time that is not known. A shared one does not say which rows it repeated.
         if metrics.rows_computed and not any(each.rows_resumed for each in steps):
             metrics["throughput_per_s"] = (metrics.rows_computed + metrics.rows_repeated) / metrics.predict_s

@@ -1,6 +1,7 @@
 """Runs that have ended: found by folder, by our id or by MLflow's."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any
 from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.records.past import ID, checked
-from pipeline.records.run import RunRecord, SweepRecord, find_records
+from pipeline.records.run import BEST_FILE, RunRecord, SweepRecord, find_records
 from pipeline.runs.helpers import Helpers
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ def runs_under(paths: Sequence[Path]) -> list[RunRecord]:
     for given in paths:
         if not given.exists():
             raise RequestError(f"There is no {given}. Name a run's folder, a sweep's, or one that holds them.")
-        path = given.parent if given.name == SweepRecord.FILE else given
+        path = given.parent if given.name in (SweepRecord.FILE, BEST_FILE) else given
         files = [path] if path.is_file() else find_records(path)
         sweeps = _readable(SweepRecord, find_records(path, SweepRecord.FILE))
         replaced = {our_id for sweep in sweeps for our_id in sweep.superseded}
@@ -47,6 +48,13 @@ def runs_named(reference: str, config: dict[str, Any], helpers: Helpers) -> Iter
     elif not path.exists():
         raise RequestError(f"'{reference}' is neither a folder nor an id. Give a run's folder, id or MLflow id.")
     yield runs_under([path])
+
+
+def winner_in(folder: Path) -> str | None:
+    """The id of the run that won a tuning, which the first line of its best.yaml names."""
+    file = folder / BEST_FILE
+    found = re.search(rb"confirmed by run (\w+)", file.read_bytes()) if file.is_file() else None
+    return found[1].decode() if found else None
 
 
 def _folder_with(reference: str, root: Path) -> Path | None:

@@ -12,7 +12,7 @@ from pipeline.records.run import RunRecord, Section
 
 
 def run_stages(config: Section, order: Mapping[str, Mapping[str, Any]], record: RunRecord, paced: bool = False) -> None:
-    _run_in(RunContext(config, record, paced), order)
+    run_in(RunContext(config, record, paced), order)
 
 
 def run_step(
@@ -20,10 +20,10 @@ def run_step(
 ) -> None:
     from pipeline.jobs.chain.step import StepContext
 
-    _run_in(StepContext(config, record, chain, shared), order)
+    run_in(StepContext(config, record, chain, shared), order)
 
 
-def _run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None:
+def run_in(context: RunContext, order: Mapping[str, Mapping[str, Any]]) -> None:
     record = context.record
     stages: dict[str, Callable[[RunContext], Any]] = {}
     # A misspelt last stage should not cost the stages before it.

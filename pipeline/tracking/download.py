@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from pipeline.errors import RequestError, brief
-from pipeline.records.run import ANSWERS_NAME, STEPS_FOLDER, RunRecord, SweepRecord
+from pipeline.records.run import ANSWERS_NAME, BEST_FILE, STEPS_FOLDER, RunRecord, SweepRecord
 from pipeline.tracking.flatten import ID_TAG, PARENT_TAG, RECORD_ARTIFACT
 from pipeline.tracking.store import connect, fail_fast, pages, resolve_uri, sqlite_path
 
@@ -68,6 +68,6 @@ def _download(client: MlflowClient, run: Run, folder: Path, record_name: str) ->
     if RECORD_ARTIFACT not in names:
         raise RequestError(f"MLflow run {run_id} has no {RECORD_ARTIFACT}. Name a run that `pipeline` made and closed.")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in names & {RECORD_ARTIFACT, ANSWERS_NAME}:
+    for name in names & {RECORD_ARTIFACT, ANSWERS_NAME, BEST_FILE}:
         client.download_artifacts(run_id, name, str(folder))
     (folder / RECORD_ARTIFACT).rename(folder / record_name)

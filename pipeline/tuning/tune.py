@@ -15,7 +15,7 @@ from pipeline.config.schema import REQUIRED
 from pipeline.config.secrets import MASK, Secrets
 from pipeline.errors import PipelineError
 from pipeline.files import replacing, user_path
-from pipeline.records.run import RunRecord
+from pipeline.records.run import BEST_FILE, RunRecord
 from pipeline.replay.restore import pinned, with_paths
 from pipeline.runs.launch import Launch
 from pipeline.runs.supervisor import for_worker
@@ -25,7 +25,6 @@ from pipeline.tuning.space import Candidate
 from pipeline.tuning.tuner import Tuner, Winner
 
 log = logging.getLogger(__name__)
-BEST_NAME = "best"
 KEPT = ("model", "task", "engine", "engine_options", "device", "data", "parity", "stages")
 TUNED = ("precision", "threads", "streams", "batch_size")
 # These belong to one command or one file, not to a way of running the model.
@@ -90,7 +89,7 @@ def write_best(plan: Plan, candidate: Candidate, run: RunRecord, launch: Launch,
     }
     if launch.config_dir:
         content["hydra"] = {"searchpath": [literal(f"file://{user_path(launch.config_dir)}")]}
-    with replacing(file := folder / f"{BEST_NAME}.yaml") as draft:
+    with replacing(file := folder / BEST_FILE) as draft:
         text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
         draft.write_text(f"# Tuned for {plan.settings.objective}, and confirmed by run {run.id}.\n{text}", "utf-8")
     return file
