@@ -16,7 +16,7 @@ def exported(model, data, *overrides, to="model"):
 
     context = built(model, data, *overrides)
     freeze(context, Path("frozen").absolute())
-    save_model(context.config, Path("frozen").absolute(), Path(to).absolute(), {"run": {"id": "0" * 12}}, [])
+    save_model(context.config, Path("frozen").absolute(), Path(to).absolute(), {"run": {"id": "0" * 12}}, [], [])
     return Path(to).absolute()
 
 

@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
             built = rebuild(original, launch, data := draft.with_name(DATA))
             origin = origin_of(run, built.builds, launch.overrides)
             saving = "pipeline.export.saving:save_model"
-            saved: Saved = launch.helpers.call(saving, original.config, data, draft, origin, built.rules)
+            saved: Saved = launch.helpers.call(saving, original.config, data, draft, origin, built.rules, built.numbers)
         print_warnings(built.warnings)
         _print(saved, target, run.id)
         if plan:

@@ -19,7 +19,9 @@ BASE64 = re.compile(rb"[A-Za-z0-9+/\r\n]+=*\s*")
 
 def cells_of(column: pd.Series, holds_files: bool) -> list[Any]:
     """The column's values, with None for every kind of gap."""
-    cells = [None if cell is pd.NA or (isinstance(cell, float) and math.isnan(cell)) else cell for cell in column.tolist()]
+    cells = [
+        None if cell is pd.NA or (isinstance(cell, float) and math.isnan(cell)) else cell for cell in column.tolist()
+    ]
     return list(map(_decoded, cells)) if holds_files else cells
 
 

@@ -1,9 +1,11 @@
 """The worker that makes a run's build again, sees that it is the same, and freezes it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from pipeline.data.dataset import Dataset
 from pipeline.data.rows import plain_name
 from pipeline.errors import RequestError
 from pipeline.export.freeze import freeze
@@ -16,6 +18,7 @@ from pipeline.records.run import STEPS_FOLDER, RunRecord, Section
 from pipeline.replay.unchanged import require_same_digests
 from pipeline.runs.worker import run_in
 
+NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 Order = Mapping[str, Mapping[str, Any]]
 
 
@@ -35,7 +38,8 @@ class FreezeJob(Job):
 
     def run(self, context: RunContext) -> None:
         _require_same_build(context.record, self._original)
-        freeze(context, self._folder)
+        inputs = freeze(context, self._folder).inputs.names
+        context.record.data.update(numbers=_of_numbers(context.data, inputs) if len(inputs) > 1 else [])
 
 
 class FreezeStep(PredictStep):
@@ -80,6 +84,14 @@ def freeze_step(
     job.freezing = FreezeJob(context, original, data / STEPS_FOLDER / job.name)
     context.job = job
     run_in(context, order)
+
+
+def _of_numbers(data: Dataset | None, names: list[str]) -> list[str]:
+    """The columns, such as a group's id, that hold numbers. A CSV file gives those as text, and a frame does not."""
+    if not (data and data.rows):
+        return []
+    rows = next(data.windows())
+    return [name for name in names if all(NUMBER.fullmatch(str(cell or 0)) for cell in rows.values(name))]
 
 
 def _require_same_model(context: RunContext, original: Original) -> None:

@@ -22,7 +22,7 @@ from pipeline.export.frozen import Frozen
 from pipeline.export.thaw import thaw
 from pipeline.predictor.predictor import Predictor
 
-#: What `model_config` may set. With `auto`, the streams are the run's.
+#: What `model_config` may set. With `auto`, the streams follow the machine's cores.
 MODEL_CONFIG = {"streams": "auto"}
 #: Where MLflow's scoring server names the model that it serves.
 SERVED_MODEL = "__pyfunc_model_path__"
@@ -69,7 +69,9 @@ class ExportedModel:
             message = str(error).partition(FOR_A_JOB)[0]
             message += LOST_IN_CSV * (self._is_served and message.endswith("has no value."))
             # The server answers any other exception with a traceback.
-            raise MlflowException(message, BAD_REQUEST if isinstance(error, RequestError) else INTERNAL_ERROR) from error
+            raise MlflowException(
+                message, BAD_REQUEST if isinstance(error, RequestError) else INTERNAL_ERROR
+            ) from error
 
 
 def _is_folded(cells: list[Any]) -> bool:

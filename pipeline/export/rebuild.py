@@ -56,6 +56,11 @@ class Rebuilt:
     rules: list[dict[str, Any]]
     warnings: list[str]
 
+    @property
+    def numbers(self) -> list[str]:
+        """The inputs in which the run's rows have numbers, though perhaps as text."""
+        return [name for build in self.builds.values() for name in build.data.numbers]
+
 
 @dataclass(frozen=True)
 class FreezeRequest(RunRequest):

@@ -3,7 +3,7 @@
 import os
 import platform
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ from mlflow.models import Model as Manifest
 
 import pipeline
 from pipeline.config import BUNDLED
-from pipeline.config.steps import steps_of
-from pipeline.data.rows import Rows, plain_name
+from pipeline.data.rows import Rows
 from pipeline.export import loader
 from pipeline.export.chain import FrozenChain, StepRules, write_chain
 from pipeline.export.folder import CODE, DATA, LOADER, ORIGIN, Saved
@@ -28,7 +27,9 @@ from pipeline.files import write_json
 SERVING_PACKAGES = ("mlflow-skinny", "fastapi", "uvicorn", "numpy", "pandas", "pyarrow")
 
 
-def save_model(config: dict[str, Any], data: Path, folder: Path, origin: dict[str, Any], rules: list[Any]) -> Saved:
+def save_model(
+    config: dict[str, Any], data: Path, folder: Path, origin: dict[str, Any], rules: list[Any], numbers: list[str]
+) -> Saved:
     """Make `folder`, and move the frozen `data` into it. `rules` has the fields of each step's `StepRules`."""
     on_error = config["job"].get("on_error", "fail")
     if rules:
@@ -37,8 +38,6 @@ def save_model(config: dict[str, Any], data: Path, folder: Path, origin: dict[st
     frozen, example = model.frozen, model.frozen.example
     builds = list(frozen.steps.values()) if isinstance(frozen, FrozenChain) else [frozen]
     answered = model.predictor.predict(example).schema
-    configs = [step.config for step in steps_of(config)] or [config]
-    numbers = {name for pair in zip(builds, configs, strict=True) for name in _read_as_numbers(*pair)}
     run = origin["run"]
     # MLflow would copy the uv.lock of the working folder.
     os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"
@@ -68,14 +67,6 @@ def save_model(config: dict[str, Any], data: Path, folder: Path, origin: dict[st
 def _settings_of(builds: list[Frozen]) -> dict[str, str]:
     keys = ("task", "engine", "device", "precision")
     return {key: " > ".join(getattr(each, key) for each in builds) for key in keys}
-
-
-def _read_as_numbers(frozen: Frozen, config: Mapping[str, Any]) -> list[str]:
-    """The inputs that a caller's frame may hold as numbers, though the run's file had them as text."""
-    if frozen.task == "tensors":
-        return list(frozen.inputs.names)
-    group = (name for name in frozen.inputs.names if plain_name(name) == plain_name(config["data"]["group"] or ""))
-    return [name for name in group if all(str(cell).isdigit() for cell in frozen.example[name].to_pylist())]
 
 
 def _environment(packages: Iterable[str]) -> dict[str, Any]:

@@ -99,7 +99,7 @@ def test_only_an_export_is_replaced_and_only_when_asked(capsys):
     assert old.read_text() == "old"
     with drafting(Path("model").absolute(), True) as draft:
         write(draft / "whole", "")
-    assert os.listdir("model") == ["whole"] and sorted(os.listdir()) == ["mine", "model"]
+    assert {str(path) for path in Path().rglob("*")} == {"mine", "mine/notes.txt", "model", "model/whole"}
 
 
 def test_the_origin_names_no_place_and_no_secret():
@@ -161,7 +161,7 @@ def test_a_chain_gives_its_jobs_output(on_error):
     folder, expected = export(run.folder), output_of(run)
     model, frame = loaded(folder), pd.DataFrame({name: expected[name] for name in ("x", "kind")})
     assert_same(columns_of(model.predict(frame)), expected)
-    status, answer = invoke(loaded(folder, served=True), {"dataframe_records": frame.to_dict("records")})
+    _, answer = invoke(loaded(folder, served=True), {"dataframe_records": frame.to_dict("records")})
     assert_same(columns_of(answer), expected)
     assert columns_of(model.predict(frame[1:2]))["c_y"] == [None]
     if on_error == "skip":
@@ -181,7 +181,9 @@ def test_spoken_bytes_feed_a_later_step(tmp_path, sentiment):
         "heard": {"model": {"path": ears}, "engine": "torch", "data": {"column": "said_audio"}},
         "mood": {"model": {"path": sentiment}, "data": {"column": "heard_prediction"}},
     }
-    run = pipeline.run(chain_arguments(steps, saved_rows({"text": text} for text in WORDS[:3]), "tracking=none"), "conf")
+    run = pipeline.run(
+        chain_arguments(steps, saved_rows({"text": text} for text in WORDS[:3]), "tracking=none"), "conf"
+    )
     expected = output_of(run)
     expected["said_audio"] = [Path(path).read_bytes() for path in expected["said_audio"]]
     assert_same(columns_of(loaded(export(run.folder)).predict({"text": WORDS[:3]})), expected)
