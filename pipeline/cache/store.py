@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -30,6 +31,14 @@ def cache_folder(section: str = "") -> Path:
             f"Cannot create the cache in {root}: {error.strerror}. Set PIPELINE_CACHE to a writable folder."
         ) from error
     return root / section
+
+
+def compiler_cache(name: str) -> Path:
+    """Where a compiler keeps its kernels. An exported model may be served where the cache cannot be written."""
+    with suppress(RequestError):
+        if os.access(builds := cache_folder("builds"), os.W_OK):
+            return builds / name
+    return Path(tempfile.mkdtemp(prefix=f"pipeline-{name}-"))
 
 
 def writing_to_cache() -> AbstractContextManager[None]:

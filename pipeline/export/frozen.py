@@ -1,14 +1,14 @@
 """What a frozen folder says of itself. Reading it opens no model and runs no code."""
 
 import base64
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
-MANIFEST = "frozen.json"
+from pipeline.frozen.manifest import read_example, read_manifest, reading
+from pipeline.models.layout import FROZEN_MANIFEST
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,8 @@ class Frozen:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        said = json.loads((folder / MANIFEST).read_text())
-        example, answers = (
-            pa.ipc.open_stream(base64.b64decode(said[name])).read_all() for name in ("example", "answers")
-        )
-        names = (said[name] for name in ("task", "engine", "device", "precision", "gate"))
-        return cls(example.schema, tuple(said["file_inputs"]), answers.schema, example, tuple(said["packages"]), *names)
+        said, example = read_manifest(folder), read_example(folder)
+        with reading(folder / FROZEN_MANIFEST):
+            outputs = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(said["outputs"])))
+            rest = (said[name] for name in ("task", "engine", "device", "precision", "gate"))
+            return cls(example.schema, tuple(said["file_inputs"]), outputs, example, tuple(said["packages"]), *rest)

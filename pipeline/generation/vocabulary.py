@@ -159,6 +159,10 @@ class PythonVocabulary(Vocabulary):
 
 
 def vocabulary_of(model: Model) -> Vocabulary:
+    return model.finding("vocabulary", lambda: _vocabulary_of(model))
+
+
+def _vocabulary_of(model: Model) -> Vocabulary:
     if model.format is Format.GGUF:
         from pipeline.generation.gguf_vocabulary import read_vocabulary
 

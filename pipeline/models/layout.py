@@ -23,6 +23,8 @@ TRANSFORMERS_WEIGHTS = tuple(name for whole in WHOLE_WEIGHTS for name in (whole,
 MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth", ".ts", ".torchscript", ".gguf")
 #: The MLflow flavour of a model that is stored as its own files.
 OWN_FLAVOUR = "inference_pipeline"
+#: The files that mark a frozen build and a chain of them. An exported MLflow model has one in its `data` folder.
+FROZEN_MANIFEST, CHAIN_MANIFEST = "frozen.json", "chain.json"
 #: The name of one file of a split model. llama.cpp is given the first, and finds the others by their names.
 GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -116,6 +118,8 @@ def locate(paths: Sequence[Path]) -> Layout:
         if path.name in (*TRANSFORMERS_WEIGHTS, "config.json") and (path.parent / "config.json").is_file():
             return locate([path.parent])
         return _single_file(path)
+    if frozen_folder(path):
+        raise UnsupportedError(f"{path} is an exported model, which is already built. Run it with model=files.")
     if (path / "MLmodel").is_file() and (named := path / mlflow_entry(path / "MLmodel")) != path:
         return _single_file(named)
     names = names_in(path)
@@ -132,6 +136,17 @@ def locate(paths: Sequence[Path]) -> Layout:
 
 def has_own_code(folder: Path) -> bool:
     return "auto_map" in read_json(folder / "config.json")
+
+
+def frozen_folder(path: Path) -> Path | None:
+    """The frozen build, if `path` is one or is an exported model."""
+    folder = path / "data" if (path / "MLmodel").is_file() else path
+    if folder != path and (folder / CHAIN_MANIFEST).is_file():
+        raise UnsupportedError(
+            "This model is an exported chain of steps, and `model` names one model. Load it with mlflow.pyfunc, or "
+            f"run one step: model=files model.path={folder / 'steps' / 'NAME'}."
+        )
+    return folder if (folder / FROZEN_MANIFEST).is_file() else None
 
 
 def mlflow_entry(mlmodel: Path) -> str:

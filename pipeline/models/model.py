@@ -1,13 +1,14 @@
 """What the load stage produces: a description of a model, light enough to pass between processes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from numpy.typing import NDArray
 
+T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
 Shape = tuple[int | str, ...]
 
@@ -35,6 +36,8 @@ class Format(StrEnum):
     CTRANSLATE2 = "ctranslate2"
     GENAI = "onnxruntime_genai"
     MLX = "mlx"
+    #: A folder from `pipeline export`, before the load stage has read it.
+    FROZEN = "frozen"
     #: No model at all: only a server has it.
     NONE = "none"
 
@@ -90,6 +93,17 @@ class Factory:
 
 
 @dataclass(frozen=True)
+class FrozenFacts:
+    """What stands in for the weights, the cache and the libraries that an exported model goes without."""
+
+    folder: Path
+    #: What was once worked out from the source, such as its tokenizer, by name.
+    findings: dict[str, Any]
+    #: Whether a cell may name a file. If not, it holds the file's bytes.
+    takes_paths: bool = True
+
+
+@dataclass(frozen=True)
 class Model:
     format: Format
     #: The file or folder that an engine opens.
@@ -120,3 +134,17 @@ class Model:
     corrections: tuple[str, ...] = ()
     #: The files that match the task's `files`, by their names.
     task_files: Mapping[str, Path] = field(default_factory=dict, hash=False)
+    #: Set for the source of an exported build. It is already as its task needs it, and has no weights to load.
+    frozen: FrozenFacts | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def takes_paths(self) -> bool:
+        return not self.frozen or self.frozen.takes_paths
+
+    def finding(self, name: str, find: Callable[[], T]) -> T:
+        """What `find` works out from the source. An export notes it, and carries it from then on."""
+        if not self.frozen:
+            return find()
+        if name not in self.frozen.findings:
+            self.frozen.findings[name] = find()
+        return cast(T, self.frozen.findings[name])

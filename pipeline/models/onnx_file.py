@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.cache.digest import file_digest
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.errors import RequestError
+from pipeline.files import read_json_if_present
 from pipeline.models.model import TensorSpec
 from pipeline.models.sniff import FETCH_AGAIN, read_head
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     import onnx
 
 DESCRIPTION_VERSION = 3
+#: Added to the name of an exported file: its description, which saves both the cache and the onnx package.
+DESCRIBED = ".described.json"
 INT8_OPERATORS = {"MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm"}
 WEIGHTED = ("Conv", "MatMul", "Gemm")
 KEEPS_VALUES = {"Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze", "Flatten"}
@@ -52,7 +55,9 @@ class OnnxDescription:
 
 
 def describe_onnx(path: Path) -> OnnxDescription:
-    facts = cached_fact(key_of("onnx", DESCRIPTION_VERSION, file_digest(path)), lambda: asdict(_parse(path)))
+    facts = read_json_if_present(path.with_name(path.name + DESCRIBED)) or cached_fact(
+        key_of("onnx", DESCRIPTION_VERSION, file_digest(path)), lambda: asdict(_parse(path))
+    )
     specs = {side: tuple(TensorSpec(**spec) for spec in facts[side]) for side in ("inputs", "outputs")}
     return OnnxDescription(**{**facts, **specs})
 

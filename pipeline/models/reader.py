@@ -72,6 +72,8 @@ def with_side_files(model: Model, role: str, folder: Path) -> Model:
 
 def with_task_files(model: Model, patterns: Collection[str]) -> Model:
     """Find the files that a task asks for, and add them to the digest."""
+    if model.frozen:
+        return model
     entry = model.files[0] if model.files else Path()
     found: dict[str, Path] = {}
     homes = [*([entry.parent] if model.files else []), *([model.assets] if model.assets else [])]
@@ -84,7 +86,7 @@ def with_task_files(model: Model, patterns: Collection[str]) -> Model:
 
 def with_optional_inputs(model: Model, offered: Collection[str]) -> Model:
     added = [name for name in model.optional_inputs if name in offered]
-    if not added:
+    if not added or model.frozen:
         return model
     model = replace(model, inputs=(*model.inputs, *map(TensorSpec, added)), sha256=key_of(model.sha256, added))
     return with_torch_signature(model, remember=False)
@@ -92,13 +94,15 @@ def with_optional_inputs(model: Model, offered: Collection[str]) -> Model:
 
 def with_part(model: Model, part: Part, headless: bool = False) -> Model:
     """A transformers model as that part alone. Its `corrections` name the part, which keeps its builds apart."""
-    if model.format is not Format.TRANSFORMERS:
+    if model.format is not Format.TRANSFORMERS or model.frozen:
         return replace(model, part=part)
     return with_torch_signature(replace(model, part=part, headless=headless, corrections=(f"only {part}",)))
 
 
 def with_torch_signature(model: Model, remember: bool = True) -> Model:
     """Load the module, which proves that its weights are whole, and keep what a later run needs to know."""
+    if model.frozen:
+        return model
 
     def inspect() -> dict[str, Any]:
         from pipeline.models.torch_module import load_module

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.files import read_json
-from pipeline.models.layout import Layout
+from pipeline.models.layout import Layout, frozen_folder
 from pipeline.models.model import Format, Model
 from pipeline.models.reader import read_layout
 
@@ -40,6 +40,12 @@ class Source(ABC):
         if self.screen and (preview := preview_of(layout, provenance.get("name"))):
             self.screen(preview)
         return read_layout(layout, trust, **provenance)
+
+
+def exported(path: Path, source: str, name: str, revision: str | None = None) -> Model | None:
+    """The model at `path` if it is an exported one. The load stage reads it."""
+    folder = frozen_folder(path)
+    return folder and Model(Format.FROZEN, folder, "", name, source=source, revision=revision)
 
 
 def preview_of(layout: Layout, name: str | None = None) -> Preview | None:

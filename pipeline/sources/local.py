@@ -10,22 +10,24 @@ from pipeline.config.schema import BufferConfig, CacheConfig, FilesConfig
 from pipeline.errors import RequestError
 from pipeline.files import user_path
 from pipeline.models import named
-from pipeline.models.layout import Layout, locate
+from pipeline.models.layout import locate
 from pipeline.models.model import Model
 from pipeline.models.reader import read_model
-from pipeline.sources.base import Preview, Source, preview_of
+from pipeline.sources.base import Preview, Source, exported, preview_of
 
 
 class FilesSource(FilesConfig, Source):
     def load(self) -> Model:
-        return self._read_screened(self._layout(), self.trust)
+        return self._exported() or self._read_screened(locate(self._paths()), self.trust)
 
     def preview(self) -> Preview | None:
-        return preview_of(self._layout())
+        return None if self._exported() else preview_of(locate(self._paths()))
 
-    def _layout(self) -> Layout:
-        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
-        return locate([user_path(path) for path in paths])
+    def _exported(self) -> Model | None:
+        return exported(paths[0], "files", paths[0].name) if len(paths := self._paths()) == 1 else None
+
+    def _paths(self) -> list[Path]:
+        return [user_path(path) for path in (self.path if isinstance(self.path, list | tuple) else [self.path])]
 
 
 class CacheSource(CacheConfig, Source):

@@ -1,4 +1,4 @@
-"""Models logged to MLflow with its onnx or pytorch flavour."""
+"""Models in MLflow: our own exports, and those logged with its onnx or pytorch flavour."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from pipeline.config.schema import MlflowConfig
 from pipeline.errors import PipelineError, RequestError, brief
 from pipeline.models.layout import locate
 from pipeline.models.model import Model
-from pipeline.sources.base import Source
+from pipeline.sources.base import Source, exported
 from pipeline.tracking.store import connect, fail_fast, resolve_uri
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ class MlflowSource(MlflowConfig, Source):
             raise RequestError(
                 f"Cannot fetch {self.uri} from {store}: {brief(error)}. Check model.uri and tracking.uri."
             ) from error
+        if model := exported(folder, "mlflow", self.uri, revision):
+            return model
         return self._read_screened(locate([folder]), self.trust, source="mlflow", name=self.uri, revision=revision)
 
     def _pin(self, store: str) -> tuple[str, str | None, int | None]:

@@ -37,6 +37,10 @@ def require_whisper(model: Model) -> None:
 
 
 def whisper_of(model: Model) -> Whisper:
+    return model.finding("whisper", lambda: _whisper_of(model))
+
+
+def _whisper_of(model: Model) -> Whisper:
     if model.format is Format.WHISPER:
         from pipeline.speech.ggml_file import whisper_in_file
 

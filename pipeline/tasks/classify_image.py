@@ -1,6 +1,7 @@
 """The model's own label for each image."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +40,18 @@ class ClassifyImage(Classify):
         image_column(data)
 
     def _read_classes(self, config: Mapping[str, Any], data: Dataset | None) -> None:
-        if is_timm(config):
-            if not class_count(config):
-                raise UnsupportedError("This timm model has no classifier (num_classes is 0). Use task=embed_image.")
-            require_timm()
-            config = {**config, "id2label": dict(enumerate(class_names(config)))}
-        super()._read_classes(config, data)
+        super()._read_classes(_with_timms_names(config) if is_timm(config) else config, data)
 
     def list_columns(self, model: Model) -> list[str]:
         return ["image"]
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
-        super().prepare(model, data)
+        if is_timm(config := config_of(model)):
+            config = model.finding("timm's names", partial(_with_timms_names, config))
+        self._read_classes(config, data)
         self.encoder = ImageEncoder.of(model, data)
         # A manifest's digest says nothing of the images it lists.
-        self.images = self.encoder.files.digest(data) if data and not data.media else None
+        self.images = self.encoder.files.digest(data) if data and data.files and not data.media else None
         # Set only where it holds, so that all other rows that the first release saved still resume.
         if data and data.files and self.encoder.reads_anew(data, self.images):
             self.corrected = ["pixels"]
@@ -90,3 +88,10 @@ class ClassifyImage(Classify):
         theirs: Any = ImageClassificationPipeline(model=module, image_processor=processor, device="cpu")
         ranked = [theirs.postprocess(theirs.forward(each), top_k=module.config.num_labels) for each in inputs]
         return self.reference_columns(ranked)
+
+
+def _with_timms_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not class_count(config):
+        raise UnsupportedError("This timm model has no classifier (num_classes is 0). Use task=embed_image.")
+    require_timm()
+    return {**config, "id2label": {str(index): name for index, name in enumerate(class_names(config))}}

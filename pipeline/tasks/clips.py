@@ -19,8 +19,8 @@ class Clip:
 
 class ClipReader(FileColumn):
     @classmethod
-    def of(cls, data: Dataset | None) -> "ClipReader":
-        return cls("audio") if data is None else cls(audio_column(data)).with_copies(data)
+    def of(cls, data: Dataset | None, takes_paths: bool = True) -> "ClipReader":
+        return cls("audio") if data is None else cls(audio_column(data), takes_paths=takes_paths).with_copies(data)
 
     def clips(self, rows: Rows) -> list[Clip | None]:
         """Each row's clip, with only its header read. A row that has none is noted in `rows.problems`."""

@@ -22,6 +22,8 @@ class FileColumn:
     column: str
     #: Holds the objects that a manifest names. It lies in the cache, so it is no part of the task's identity.
     copies: Path | None = field(default=None, repr=False)
+    #: If not, a cell that names a file is a bad row. A server must not open what its callers choose.
+    takes_paths: bool = field(default=True, repr=False)
 
     def with_copies(self, data: Dataset) -> Self:
         """Download the objects that the rows name."""
@@ -35,7 +37,7 @@ class FileColumn:
     def may_name_files(self, data: Dataset) -> bool:
         """Whether the rows may name files that are not the data set's own."""
         kind = data.schema.field(self.column).type
-        return not data.media and (pa.types.is_nested(kind) or "binary" not in str(kind))
+        return self.takes_paths and not data.media and (pa.types.is_nested(kind) or "binary" not in str(kind))
 
     def digest(self, data: Dataset) -> str:
         """Of the files that a table names, which its own digest does not cover."""
@@ -87,6 +89,11 @@ class FileColumn:
             if value is None or isinstance(value, list | dict):
                 held = "no value" if value is None else f"a {type(value).__name__}, not a file's path or bytes"
                 rows.problems.setdefault(position, f"column '{self.column}' has {held}")
+                value = b""
+            elif not (isinstance(value, bytes) or self.takes_paths):
+                rows.problems.setdefault(
+                    position, f"column '{self.column}' must hold a file's bytes, not a path or URL"
+                )
                 value = b""
             elif not isinstance(value, bytes) and len(value := str(value)) > LONGEST_PATH:
                 rows.problems.setdefault(position, f"column '{self.column}' holds a text that is too long for a path")

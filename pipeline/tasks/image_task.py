@@ -26,7 +26,7 @@ class ImageTask(Task):
     def prepare(self, model: Model, data: Dataset | None) -> None:
         self.encoder = ImageEncoder.of(model, data)
         # A manifest's digest says nothing of the images it lists.
-        self.images = self.encoder.files.digest(data) if data and not data.media else None
+        self.images = self.encoder.files.digest(data) if data and data.files and not data.media else None
 
     def files_of(self, rows: Rows) -> list[Path]:
         return self.encoder.files.files_of(rows)

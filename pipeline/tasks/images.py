@@ -52,14 +52,15 @@ class ImageEncoder:
                 f"An image task needs a model with one input, and {model.name} takes "
                 f"{', '.join(spec.name for spec in model.inputs)}. Use task=tensors."
             )
-        if not model.assets or not processor_settings(model.assets):
+        if not (assets := model.assets) or not processor_settings(assets):
             raise UnsupportedError(
                 f"An image task needs a preprocessor_config.json, and {model.name} has none. "
                 "Put the file beside it or name its folder with model.assets, or use task=tensors."
             )
         column = image_column(data) if data else "image"
-        preprocess = preprocessor_for(model.assets, channels_of(model))
-        files = FileColumn(column).with_copies(data) if data else FileColumn(column)
+        preprocess = model.finding("pixels", lambda: preprocessor_for(assets, channels_of(model)))
+        files = FileColumn(column, takes_paths=model.takes_paths)
+        files = files.with_copies(data) if data else files
         return cls(preprocess, model.inputs[0], column, data.config.max_pixels if data else 0, files)
 
     def reads_anew(self, data: Dataset, digest: str | None) -> bool:

@@ -48,7 +48,7 @@ class ListeningTask(SpeechTask):
         return ["audio"]
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
-        self.reader = ClipReader.of(data)
+        self.reader = ClipReader.of(data, model.takes_paths)
         # A program's own rows are never resumed, so their files need no digest.
         self.recordings = self.reader.digest(data) if data and data.files and self.reader.may_name_files(data) else None
         self._spellings = model.task_files.get(SPELLINGS)

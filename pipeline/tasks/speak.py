@@ -63,7 +63,7 @@ class Speak(SpeechTask):
         return super().for_run(model, run)
 
     def for_model(self, model: Model) -> tuple[Task, Model]:
-        self._voice = voice = voice_of(model)
+        self._voice = voice = model.finding("voice", lambda: voice_of(model))
         phonemiser_version(voice)
         given = {"speed": self.speed, "pause_s": self.pause_s, "seed": self.seed}
         self._options = VoiceOptions.of(voice, "task.", self.speaker, **given)

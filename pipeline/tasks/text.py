@@ -65,9 +65,8 @@ def text_tokenizer(model: Model, **settings: Any) -> TokenizerFacts:
 
 def with_token_types(model: Model) -> Model:
     """The model with token_type_ids if its tokenizer lists them, for one that has no `type_vocab_size` to say so."""
-    if model.format is Format.TRANSFORMERS and "type_vocab_size" not in read_json_if_present(
-        model.path / "config.json"
-    ):
+    is_loadable = model.format is Format.TRANSFORMERS and not model.frozen
+    if is_loadable and "type_vocab_size" not in read_json_if_present(model.path / "config.json"):
         # A benchmark on noise needs no tokenizer.
         with suppress(RequestError):
             if text_tokenizer(with_task_files(model, TOKENIZER_PARTS)).lists_types:
@@ -242,7 +241,8 @@ class TextEncoder:
             (row,) = self._tokenise([("no",)])
             return self._feeds([row], len(row.ids) + count, pad_id)
 
-        if (pad_id := harmless_pad_id(model, self.pad_id, None if fixed else one_row)) == self.pad_id:
+        pad_id = model.finding("pad id", lambda: harmless_pad_id(model, self.pad_id, None if fixed else one_row))
+        if pad_id == self.pad_id:
             return self
         if pad_id is not None:
             return replace(self, pad_id=pad_id, corrections=(*self.corrections, "pad_id"))

@@ -35,6 +35,10 @@ class TokenizerFacts:
 
 def tokenizer_of(model: Model, settings: Mapping[str, Any] | None = None) -> TokenizerFacts:
     """The tokenizer that transformers builds from the model's files, with `settings` as its keyword arguments."""
+    return model.finding(f"tokenizer {dict(settings or {})}", lambda: _tokenizer_of(model, settings))
+
+
+def _tokenizer_of(model: Model, settings: Mapping[str, Any] | None) -> TokenizerFacts:
     assets = model.assets
     assert assets is not None
     if not (assets / "tokenizer_config.json").is_file() and not (assets / "config.json").is_file() and not settings:

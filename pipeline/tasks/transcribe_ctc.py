@@ -40,7 +40,7 @@ class TranscribeCtc(Transcribe):
         for option, reason in NOT_FOR_CTC.items():
             if getattr(self, option):
                 raise UnsupportedError(f"{model.name} is a CTC model, so {reason}. Remove task.{option}.")
-        self._ctc = ctc_of(model)
+        self._ctc = model.finding("ctc", lambda: ctc_of(model))
         if self._ctc.names_language_model and LANGUAGE_MODEL not in as_names(self.ignore_settings):
             raise UnsupportedError(
                 f"The {LANGUAGE_MODEL} of {model.name} decodes with a language model, which cannot be used. To take "

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.cache.store import cache_folder, key_of
+from pipeline.cache.store import compiler_cache, key_of
 from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType, require_macos
@@ -279,7 +279,7 @@ class OnnxRuntimeEngine(Engine):
             return replace(provider, options={**provider.options, "ModelCacheDirectory": str(folder)})
         if not provider.is_on("trt_engine_cache_enable"):
             return provider
-        home = Path(provider.options.get("trt_engine_cache_path") or cache_folder("builds") / "tensorrt")
+        home = Path(provider.options.get("trt_engine_cache_path") or compiler_cache("tensorrt"))
         folder = home / key_of(model.sha256, self.uses_tf32(target))[:32]
         folder.mkdir(parents=True, exist_ok=True)
         return replace(provider, options={**provider.options, "trt_engine_cache_path": str(folder)})

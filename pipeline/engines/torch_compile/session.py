@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pipeline.cache.store import cache_folder
+from pipeline.cache.store import compiler_cache
 from pipeline.engines.base import Target
 from pipeline.engines.torch.cuda import CudaOptions
 from pipeline.engines.torch.session import TorchSession
@@ -30,7 +30,7 @@ class CompiledSession(TorchSession):
 
         # torch's default is under /tmp, and it writes that into the variable as soon as it is imported.
         if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("builds") / "inductor")
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compiler_cache("inductor"))
         super().__init__(model, target, cuda)
         self._compile_s, self._graphs = 0.0, 0
         self._varying = {

@@ -12,7 +12,7 @@ import torch
 import torchax
 from torch.nn.utils import parametrize
 
-from pipeline.cache.store import cache_folder
+from pipeline.cache.store import compiler_cache
 from pipeline.engines.base import Session, Target
 from pipeline.engines.buckets import Buckets, shapes_of
 from pipeline.engines.placement import Placement
@@ -54,7 +54,7 @@ class _Program:
 class XlaSession(Session):
     def __init__(self, model: Model, target: Target, device: Any, buckets: bool = True) -> None:
         if not jax.config.jax_compilation_cache_dir:
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("builds") / "xla"))
+            jax.config.update("jax_compilation_cache_dir", str(compiler_cache("xla")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         torch.set_num_threads(target.threads)
         module, self.device = load_module(model), device
