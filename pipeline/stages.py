@@ -18,20 +18,19 @@ from pipeline.models.layout import ADAPTER_CONFIG
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
 from pipeline.predictor.reference import check_reference
-from pipeline.predictor.request import builder_for, run_facts
-from pipeline.records.run import Section, sections
+from pipeline.predictor.request import builder_for, run_facts, task_for
+from pipeline.records.run import RunRecord, Section, sections
 from pipeline.sources.base import Source
 from pipeline.tasks.base import check_group
 from pipeline.tasks.screening import screen
-from pipeline.tasks.table import make_task
 
 log = logging.getLogger(__name__)
 
 
 def load(context: RunContext) -> None:
     # Refusals that need no model come first, so that nobody waits for a download to hear them.
+    task = task_for(context)
     builder_for(context, InputHints()).check()
-    task = make_task(context.config.task)
     context.wants = task.wants()
     # Only a folder with both images and tables has to wait until the model shows its task.
     waits = task.follows_the_model and context.listing and context.listing.depends_on_task
@@ -76,7 +75,18 @@ def build(context: RunContext, reference: bool = True) -> None:
     builder = builder_for(context, context.hints, earlier_int8=earlier, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
     context.build = built = task.for_build(builder.with_graphs(task.kind, task.graphs(model)).build(model))
-    record, target = context.record, built.target
+    if built.engine.is_remote:
+        from pipeline.predictor.server import meet_server
+
+        meet_server(context)
+    else:
+        _check_build(context, reference)
+    context.job.get_ready(context)
+
+
+def _check_build(context: RunContext, reference: bool) -> None:
+    """Open the build, compare with the reference library, and record both."""
+    record, built, target = context.record, context.build, context.build.target
     prove_it_opens(built)
     record.device.update(resolved=str(target.device), name=built.device.name, reason=built.device.reason)
     record.device.update({key: value for key, value in asdict(built.device.facts).items() if value is not None})
@@ -97,11 +107,22 @@ def build(context: RunContext, reference: bool = True) -> None:
         record.metrics.update({} if quality.agreement is None else {"token_agreement": quality.agreement})
     if target.threads > usable_cores() and context.config.job.get("executor") != "ray":
         log.warning("%d threads compete for %d usable cores. Use threads=auto.", target.threads, usable_cores())
-    context.job.get_ready(context)
 
 
 def execute(context: RunContext) -> None:
-    cast(Job, context.job).run(context)
+    try:
+        cast(Job, context.job).run(context)
+    finally:
+        if "url" in context.record.engine:
+            _drop_the_clients_figures(context.record)
+
+
+def _drop_the_clients_figures(record: RunRecord) -> None:
+    """A job measures its own process, which says nothing of a server."""
+    for key in ("threads", "placement", "copies_timed"):
+        record.engine.pop(key, None)
+    for key in ("peak_rss_mb", "open_ms"):
+        record.metrics.pop(key, None)
 
 
 def _check_data_and_job(context: RunContext) -> None:

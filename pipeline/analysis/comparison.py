@@ -5,7 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pipeline.analysis.figures import AUDIO_RATE, ERROR_RATES, SCORES, Ratio, process_costs, ratio_of, speed_metric
+from pipeline.analysis.figures import (
+    AUDIO_RATE,
+    ERROR_RATES,
+    SCORES,
+    Ratio,
+    lost_requests,
+    process_costs,
+    ratio_of,
+    speed_metric,
+)
 from pipeline.analysis.labels import Labels, describe
 from pipeline.analysis.reuse import computing_speeds, saved_work
 from pipeline.analysis.text import SETTINGS, one_line, shown, times_tokens
@@ -121,7 +130,16 @@ class Comparison:
     failed: list[str] = field(default_factory=list)
 
     def verdict(self, case: Case) -> str:
-        return verdict_on(case.ratio, self.threshold)
+        verdict = verdict_on(case.ratio, self.threshold)
+        # Failed requests flatter their side, so only a verdict against that side holds.
+        base, new = (any(map(lost_requests, side)) for side in (case.base, case.new))
+        return "inconclusive" if (new and verdict != "slower") or (base and verdict != "faster") else verdict
+
+    @property
+    def problems(self) -> list[str]:
+        """What broke in NEW: whole runs, and requests of runs that finished."""
+        lossy = ((case, run) for case in self.cases for run in case.new if lost_requests(run))
+        return [*self.failed, *(f"{describe(case.labels) or run.id}: {one_line(run)}" for case, run in lossy)]
 
     @property
     def worst(self) -> Case:
@@ -159,7 +177,7 @@ class Comparison:
             | {"processes": [len(side) for side in case.costs]}
             for case in self.cases
         ]
-        lists = {"missing": self.missing, "added": self.added, "failed": self.failed}
+        lists = {"missing": self.missing, "added": self.added, "failed": self.problems}
         head = {"format": COMPARISON_FORMAT, **figures(self.worst), "threshold": self.threshold}
         return {**head, "cases": cases, **lists, "differences": list(map(asdict, self.differences))}
 

@@ -105,11 +105,16 @@ def as_html(report: Report, load_only: bool = False, histories: Sequence["Drawin
 
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     library = (importlib.resources.files("plotly") / "package_data/plotly.min.js").read_text(encoding="utf-8")
-    hardware = dict.fromkeys(hardware_of(row.run.environment) for row in report.rows)
+    hardware = dict.fromkeys(map(_hardware, report.rows))
     page: jinja2.Template = jinja2.Template(template, autoescape=True, trim_blocks=True, finalize=_shown)
     charts = load_charts(report.rows) if load_only else charts_of(report)
     parts = {"shared": describe(report.shared), "hardware": hardware, "charts": charts, "histories": histories}
     return page.render(report=report, library=library, **parts)
+
+
+def _hardware(row: Row) -> str:
+    here = hardware_of(row.run.environment)
+    return f"a server whose hardware is unknown, with the client on {here}" if "url" in row.run.engine else here
 
 
 def _shown(value: Any) -> Any:

@@ -33,6 +33,11 @@ def is_speed(metric: str) -> bool:
     return metric.startswith(("latency_", "ttft_", "tpot_")) or metric.endswith(rates)
 
 
+def lost_requests(run: RunRecord) -> bool:
+    """Whether timed requests failed. A server that turns work away is quick with the rest, so it wins nothing."""
+    return bool(run.metrics.get("requests_failed"))
+
+
 def goes_by_audio(run: RunRecord) -> bool:
     """Whether it is speech, run flat out. In the other scenarios the latency is what is judged."""
     return AUDIO_RATE in run.metrics and run.scenario.get("name", "offline") == "offline"

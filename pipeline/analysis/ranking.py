@@ -19,7 +19,7 @@ TABLE_FIGURES = (
     *TABLE_SCORES.values(),
     *("max load/s", "offered/s", "mean batch", "LoadGen"),
     *("TTFT ms", "TTFT p99", "tokens/s", "TPOT p99", "out tokens/s", "agreement", "perplexity"),
-    *("audio s/s", "WER"),
+    *("audio s/s", "WER", "failed requests"),
 )
 TABLE_METRICS = (
     *(LATENCY, THROUGHPUT, MAX_LOAD, "latency_p99_ms", "peak_rss_mb", "peak_device_mb", "energy_per_row_mj"),
@@ -36,7 +36,7 @@ class Row:
     run: RunRecord
     labels: Labels
     rank: int = 0
-    #: One of winner, tie, leads (with too few processes to tell), or empty.
+    #: One of winner, tie, leads (with too few processes to tell), failures, or empty.
     verdict: str = ""
     speed_up: Ratio | None = None
     is_baseline: bool = False
@@ -148,7 +148,8 @@ def _grouped(rows: list[Row], objective: str | None, is_by_speed: bool) -> list[
     def split(keys: list[str]) -> dict[tuple[object, ...], list[Row]]:
         groups = defaultdict(list)
         for row in rows:
-            kind = ("output" in row.run.data, "perplexity" in row.run.metrics, MAX_LOAD in row.run.metrics)
+            generates = "perplexity" in row.run.metrics or row.run.task.get("name") == "generate"
+            kind = ("output" in row.run.data, generates, MAX_LOAD in row.run.metrics)
             speech = AUDIO_RATE in row.run.metrics and row.run.task.get("name")
             chain = tuple(step.name for step in row.run.steps)
             groups[
@@ -179,12 +180,16 @@ def _ranked(labels: Labels, rows: list[Row], wanted: str | None) -> Group:
     baseline = figures.process_costs(runs[:1], speed)
     rows[0].is_baseline = not saved_work(runs[0])
     for row in rows[1:]:
-        if baseline and (costs := figures.process_costs([row.run], speed)):
+        if (
+            baseline
+            and not any(map(figures.lost_requests, (runs[0], row.run)))
+            and (costs := figures.process_costs([row.run], speed))
+        ):
             row.speed_up = figures.ratio_of(baseline, costs)
     ordered = _best_first(rows, objective)
     for position, row in enumerate(ordered, start=1):
-        row.rank = position
-    if len(rows) > 1 and objective in ordered[0].run.metrics:
+        row.rank, row.verdict = position, "failures" if figures.lost_requests(row.run) else ""
+    if len(rows) > 1 and _may_win(ordered[0], objective):
         leaders, verdict = _leaders(ordered, objective)
         for row in leaders:
             row.rank, row.verdict = 1, verdict
@@ -198,12 +203,16 @@ def _objective(runs: Sequence[RunRecord], wanted: str | None) -> str:
 
 def _best_first(rows: Sequence[Row], objective: str) -> list[Row]:
     sign = -1 if figures.higher_is_better(objective) else 1
-    return sorted(rows, key=lambda row: (objective not in row.run.metrics, sign * row.run.metrics.get(objective, 0)))
+    return sorted(rows, key=lambda row: (not _may_win(row, objective), sign * row.run.metrics.get(objective, 0)))
+
+
+def _may_win(row: Row, objective: str) -> bool:
+    return objective in row.run.metrics and not figures.lost_requests(row.run)
 
 
 def _leaders(ordered: Sequence[Row], objective: str) -> tuple[list[Row], str]:
     """The first run, and each one that it has not been shown to beat."""
-    first, *others = (row for row in ordered if objective in row.run.metrics)
+    first, *others = (row for row in ordered if _may_win(row, objective))
     if not figures.is_speed(objective):
         equal = [row for row in others if row.run.metrics[objective] == first.run.metrics[objective]]
         return [first, *equal], "tie" if equal else "winner"
@@ -214,7 +223,7 @@ def _leaders(ordered: Sequence[Row], objective: str) -> tuple[list[Row], str]:
 
 
 def _mark_front(rows: Sequence[Row], name: str) -> None:
-    timed = [row for row in rows if LATENCY in row.run.metrics and THROUGHPUT in row.run.metrics]
+    timed = [row for row in rows if _may_win(row, LATENCY) and _may_win(row, THROUGHPUT)]
     highest = 0.0
     for row in sorted(timed, key=lambda row: (row.run.metrics[LATENCY], -row.run.metrics[THROUGHPUT])):
         row.on_front, row.front = row.run.metrics[THROUGHPUT] > highest, name
@@ -228,7 +237,7 @@ def _headlines(labels: Labels, rows: list[Row], wanted: str | None) -> list[str]
     rate = AUDIO_RATE if AUDIO_RATE in rows[0].run.metrics else THROUGHPUT
     lines, further = [], [LATENCY, rate] if len(loads) > 1 and not rows[0].run.scenario else []
     for name in dict.fromkeys([objective, *([DECODE_RATE, FIRST_TOKEN] if goes_by_tokens(rows[0].run) else further)]):
-        if len(rows) < 2 or not any(name in row.run.metrics for row in rows):
+        if len(rows) < 2 or not any(_may_win(row, name) for row in rows):
             continue
         leaders, verdict = _leaders(_best_first(rows, name), name)
         names = [describe({k: v for k, v in row.labels.items() if k not in labels}) or row.run.id for row in leaders]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from pipeline.analysis.figures import AUDIO_RATE, SCORES
+from pipeline.analysis.figures import AUDIO_RATE, SCORES, lost_requests
 from pipeline.records.run import RunRecord
 
 Column = Callable[[RunRecord], str]
@@ -28,7 +28,7 @@ def one_line(record: RunRecord) -> str:
     if record.error:
         return f"{record.status} in {record.error.stage}: {record.error.message}"
     names = ("TTFT ms", "tokens/s", "peak MB") if goes_by_tokens(record) else ("p50 ms", "rows/s", "peak MB")
-    figures = {name: FIGURES[name](record) for name in ("max load/s", "audio s/s", "WER", *names)}
+    figures = {name: FIGURES[name](record) for name in ("max load/s", "audio s/s", "WER", *names, "failed requests")}
     return ", ".join(f"{value} {name}" for name, value in figures.items() if value != "-") or record.status
 
 
@@ -69,6 +69,8 @@ def _interval(pattern: str) -> Column:
 
 def _parity(record: RunRecord) -> str:
     """The figure that the gate judged."""
+    if record.build.get("answers_checked") is False:
+        return "not checked"
     if not (parity := record.build.get("parity")) or "perplexity" in parity:
         return "-"
     if "cer" in parity:
@@ -80,6 +82,10 @@ def _parity(record: RunRecord) -> str:
     return f"cos {parity.cosine:.5f}"
 
 
+def _failed_requests(record: RunRecord) -> str:
+    return f"{record.metrics.requests_failed:,} of {record.metrics.requests:,}" if lost_requests(record) else "-"
+
+
 def _perplexity(record: RunRecord) -> str:
     if "perplexity" not in (parity := record.build.get("parity", {})):
         return "-"
@@ -88,7 +94,7 @@ def _perplexity(record: RunRecord) -> str:
 
 
 def _ran_its_task(record: RunRecord) -> bool:
-    return "path" in record.data or times_tokens(record) or AUDIO_RATE in record.metrics
+    return "path" in record.data or "url" in record.engine or times_tokens(record) or AUDIO_RATE in record.metrics
 
 
 def _shapes(record: RunRecord) -> str:
@@ -131,6 +137,7 @@ FIGURES: dict[str, Column] = {
     "p99 ms": metric("latency_p99_ms"),
     "first ms": metric("first_call_ms"),
     "rows/s": metric("throughput_per_s"),
+    "failed requests": _failed_requests,
     "mean batch": lambda record: metric("mean_batch_size")(record) if "offered_per_s" in record.metrics else "-",
     "LoadGen": lambda record: str(record.scenario.get("verdict", "-")),
     "out tokens/s": metric("output_tokens_per_s"),

@@ -28,6 +28,8 @@ def print_steps(chain: RunRecord) -> None:
 
 def _verdict(step: RunRecord) -> str:
     """A step that the gate refused has ended the chain, so any figure here is one that passed."""
+    if step.build.get("answers_checked") is False:
+        return "not checked"
     names = {"parity": "", "agreement": "tokens ", "perplexity": "perplexity "}
     found = [f"{prefix}{value}" for name, prefix in names.items() if (value := FIGURES[name](step)) != "-"]
     return f"passed: {', '.join(found)}" if found else "-"

@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
         print_warnings([*([note] if lost else []), *sweep.record.warnings])
         if not flags.json:
             print_whereabouts(sweep.record)
-    return REGRESSION if comparison.verdict(comparison.worst) == "slower" else 1 if comparison.failed else 0
+    return REGRESSION if comparison.verdict(comparison.worst) == "slower" else 1 if comparison.problems else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,7 +98,7 @@ def _print(comparison: Comparison, live: bool) -> None:
     for title, cases in (("Missing from NEW", comparison.missing), ("Added in NEW", comparison.added)):
         for labels in cases:
             say(f"{title}: {describe(labels)}")
-    for problem in comparison.failed:
+    for problem in comparison.problems:
         say(f"Failed in NEW: {problem}")
     say(comparison.conclusion)
     if comparison.verdict(comparison.worst) == "inconclusive":

@@ -127,13 +127,29 @@ def _print_details(record: RunRecord) -> None:
         _print_timed_rows(record)
     if "wer" in record.metrics:
         say(f"WER and CER are over {record.metrics.rows_scored:,} rows, against '{record.config.data.label}'")
-    if "cer" in (parity := record.build.get("parity", {})):
+    if "cer" in (parity := record.build.get("parity", {})) and "url" not in record.engine:
         say(f"Gate: the same text as the source on {parity.agreement:.0%} of {parity.rows} {parity.samples} clips")
     if record.scenario:
         _print_scenario(record)
     if record.workers:
         _print_workers(record)
-    _print_device(record)
+    if "url" in record.engine:
+        _print_server(record)
+    else:
+        _print_device(record)
+
+
+def _print_server(record: RunRecord) -> None:
+    engine, build = record.engine, record.build
+    facts = [f"which calls its model {engine.served_model}"] if "served_model" in engine else []
+    facts += ["on this machine, so it shares the cores with the client"] if engine.on_this_machine else []
+    say(f"Server: {', '.join([engine.url, *facts])}. Its device and precision are unknown.")
+    if retried := record.metrics.get("requests_retried"):
+        say(f"Requests that were sent again: {retried:,}")
+    if build.answers_checked:
+        say(f"Gate: the server's answers match {record.model.name} on {build.parity.rows} {build.parity.samples} rows")
+    else:
+        say(f"The answers were not checked: {build.reason}.")
 
 
 def _print_output(record: RunRecord) -> None:

@@ -27,6 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pipeline.config import BUNDLED
 from pipeline.config.bundled import task_keys
 from pipeline.config.check import checked
+from pipeline.config.endpoint import NO_MODEL, is_endpoint
 from pipeline.config.explain import explain, unknown_option
 from pipeline.config.old_names import GENERATION_OPTIONS, SHARED_OPTIONS
 from pipeline.config.overrides import ODD_ENTRY, key_in, prepare_value, without_secrets
@@ -82,6 +83,7 @@ class Loader(ConfigLoaderImpl):
                 )
             if config_name and run_mode is RunMode.RUN:
                 self._expand_steps(config, config_name, overrides)
+                self._drop_default_model(config, config_name, overrides)
             if self.for_showing:
                 _replace_secrets_in(config, self._masked)
                 _hide_unused(config)
@@ -129,6 +131,22 @@ class Loader(ConfigLoaderImpl):
         config._set_flag(EXPANDED, True)
         if config.steps and (group := next((key for key in map(key_in, overrides) if key in ("model", "task")), None)):
             raise not_beside_steps(group)
+
+    def _drop_default_model(self, config: DictConfig, config_name: str, overrides: list[str]) -> None:
+        """A server has its own model. The config says so with `model=none`, unless anything of the user's names one."""
+        if not is_endpoint(config.get("engine")) or steps_in(config):
+            return
+        parsed, repo = self._parse_overrides_and_create_caching_repo(config_name, overrides)
+        listed = create_defaults_list(repo, config_name, parsed, prepend_hydra=True, skip_missing=False)
+        files = [each for each in listed.defaults if not str(each.config_path).startswith(("model/", "schema/"))]
+        is_named = (
+            "model" in listed.overrides.override_choices
+            or any(key_in(text).partition(".")[0] == "model" for text in overrides)
+            or any("model" in self._load_single_config(each, repo).config for each in files)
+            or any(each.config_path == "model/minilm" and each.parent != "config" for each in listed.defaults)
+        )
+        if not is_named and config.hydra.runtime.choices.get("model") == "minilm":
+            config.model, config.hydra.runtime.choices.model = {"_target_": NO_MODEL}, "none"
 
     def _read_option(
         self, repo: Callable[[], CachingConfigRepository], search_path: str, group: str, option: str

@@ -8,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
+from pipeline.config.endpoint import NO_MODEL, is_endpoint
 from pipeline.config.schema import REQUIRED
 from pipeline.config.step_drafts import Draft, drafts_of
 from pipeline.config.steps import STEP_GROUPS, STEP_VALUES, in_step, merged
@@ -39,6 +40,8 @@ def _expanded(name: str, draft: Draft, config: DictConfig, read: ReadOption) -> 
         else:
             base = read(group, "auto") if group == "task" else _unresolved(config[group])
         groups[group] = merged(_pointing_at_step(base, name, own_keys), settings)
+    if not groups["model"] and is_endpoint(groups.get("engine") or config.engine):
+        groups["model"] = {"_target_": NO_MODEL}
     return groups | {key: value for key, value in draft.settings.items() if key not in groups}
 
 

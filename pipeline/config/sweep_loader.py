@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline.config.endpoint import keep_options_apart
 from pipeline.config.loader import Loader, as_current
 from pipeline.config.overrides import key_in, prepare_override
 from pipeline.config.quoting import to_override_value, with_texts_quoted
@@ -47,6 +48,7 @@ class SweepLoader(Loader):
         # A sweeper writes the values of choice() and its kin without their quotes.
         overrides = list(map(_requoted, self._with_case(master_config, sweep_overrides)))
         config = super().load_sweep_config(master_config, overrides)
+        keep_options_apart(config, master_config)
         for key in SHARED:
             if shared_value(master_config, key) != OmegaConf.select(config, key):
                 raise not_shared(key)

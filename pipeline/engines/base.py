@@ -20,6 +20,9 @@ from pipeline.errors import RequestError, UnavailableError, UnsupportedError, su
 from pipeline.models.model import Arrays, Format, Model, TensorSpec
 from pipeline.speech.whisper import Whisper
 
+#: In a record, what a server does not say of itself.
+UNKNOWN = "unknown"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -123,6 +126,10 @@ class Engine(ABC):
     eager_twin: str | None = None
     #: The valid keys of `options` that take true or false.
     switches: Collection[str] = ()
+    #: Whether a server does the work, so that nothing measured of this machine describes it.
+    is_remote = False
+    #: The keys of `options` that change no answer.
+    incidental_options: Collection[str] = ()
 
     options: Mapping[str, Any] = {}
     strict = False

@@ -46,6 +46,8 @@ def engines_for(engine: Engine | str | list[Engine] | None) -> list[Engine]:
         return bundled_engines()
     if not isinstance(engine, str):
         return engine if isinstance(engine, list) else [engine]
+    if engine == "endpoint":
+        raise RequestError("endpoint is a server, and builds no graph here. Use it in a run, or with Predictor.open.")
     if engine not in list(EngineType):
         raise RequestError(f"Unknown engine '{engine}'. {suggest(engine, EngineType)}")
     return [pkgutil.resolve_name(bundled_target("engine", engine))()]

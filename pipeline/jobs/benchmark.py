@@ -91,14 +91,14 @@ class Benchmark(BenchmarkConfig, Job):
 
         if not context.paced:
             passes = f", in whole passes over {workload.facts['timed_rows']} rows," if workload.in_whole_passes else ""
-            log.info("timing %d x %g s%s on %s", self.repeats, self.duration_s, passes, build.target.device)
+            log.info("timing %d x %g s%s on %s", self.repeats, self.duration_s, passes, timed_on(context))
         self._conclude(context, self._repeated(context, repeat, batch_size), batch_size)
         if self.profile:
             add_profile(context, workload.batches)
 
     def _run_scenario(self, context: RunContext, plan: TimingPlan) -> None:
         scenario, record = Scenario(self, context, plan), context.record
-        log.info("LoadGen's %s scenario on %s", self.scenario, context.build.target.device)
+        log.info("LoadGen's %s scenario on %s", self.scenario, timed_on(context))
         if is_search(self):
             repeats = scenario.search()
             record.processes += [Section(speed_of([done], 1)) for done in repeats]
@@ -127,11 +127,19 @@ class Benchmark(BenchmarkConfig, Job):
         keep_answers(record, repeats[0].answers)
         record.engine.update(threads=repeats[0].threads, placement=repeats[0].placement, copies_timed=True)
         record.metrics.update(summarise(repeats, rows))
-        for doubt in doubts(repeats, usable_cores(), queued=self.scenario == "server"):
+        is_hosted = record.engine.get("on_this_machine", False)
+        for doubt in doubts(repeats, usable_cores(), queued=self.scenario == "server", hosts_the_server=is_hosted):
             log.warning(doubt)
+
+
+def timed_on(context: RunContext) -> str:
+    return str(context.record.engine.get("url") or context.build.target.device)
 
 
 def _raw_samples(repeat: Repeat) -> dict[str, Any]:
     absent = [key for key in ("audio_s", "passes") if getattr(repeat, key) is None]
+    # These would be the client's.
+    absent += ["peak_rss_mb", "threads", "placement"] if repeat.failures else ["failures"]
     samples = {key: value for key, value in vars(repeat).items() if key not in ("answers", "tokens", *absent)}
+    samples |= {"failures": repeat.failures._asdict()} if repeat.failures else {}
     return samples | ({"tokens": vars(repeat.tokens)} if repeat.tokens else {})

@@ -55,7 +55,7 @@ def _token_speed(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]
     if not times[0].by_row:
         rows_at_once = rows * times[0].streams
         figures["prefill_tokens_per_s"] = rows_at_once * times[0].prompt_tokens * 1000 / first.mean()
-        figures |= {"tokens_per_s": rows_at_once * 1000 / between.mean()} if len(between) else {}
+        figures |= {"tokens_per_s": rows_at_once * 1000 / between.mean()} if between.any() else {}
     return {name: float(value) for name, value in figures.items()}
 
 
@@ -69,6 +69,10 @@ def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
         "rows": calls * batch_size,
         "timed_s": sum(repeat.wall_ns for repeat in repeats) / 1e9,
     }
+    if counted := [repeat.failures for repeat in repeats if repeat.failures]:
+        metrics["requests"] = sum(each.timed for each in counted)
+        metrics["requests_failed"] = sum(each.failed for each in counted)
+        metrics["requests_failed_in_warm_up"] = sum(each.failed_in_warm_up for each in counted)
     if compiled := [repeat.compile_s for repeat in repeats if repeat.compile_s is not None]:
         metrics["compile_s"] = max(compiled)
     if held := [repeat.peak_device_mb for repeat in repeats if repeat.peak_device_mb]:
@@ -86,14 +90,15 @@ def summarise(repeats: Sequence[Repeat], batch_size: int) -> dict[str, float]:
     return metrics
 
 
-def doubts(repeats: Sequence[Repeat], cores: int, queued: bool = False) -> list[str]:
+def doubts(repeats: Sequence[Repeat], cores: int, queued: bool = False, hosts_the_server: bool = False) -> list[str]:
     """Warnings on the timings, with remedies.
 
     On any machine, latencies vary with the arrivals if they include a queue, and with the clips drawn under load.
+    A server on this machine cannot be told from other work.
     """
-    found, by_chance = [], queued or (repeats[0].audio_s is not None and not repeats[0].passes)
+    found, by_chance = _failed_requests(repeats), queued or (repeats[0].audio_s is not None and not repeats[0].passes)
     others = max((repeat.other_cores or 0 for repeat in repeats), default=0)
-    if others > max(0.25, BUSY_SHARE * cores):
+    if others > max(0.25, BUSY_SHARE * cores) and not hosts_the_server:
         found.append(
             f"{BUSY}: other work took up to {others:.1f} of its {cores} cores during the timing. "
             "Stop that work and run again."
@@ -123,6 +128,17 @@ def doubts(repeats: Sequence[Repeat], cores: int, queued: bool = False) -> list[
     if len(repeats) == 1:
         found.append("One process gives no interval. Set job.repeats to 3 or more.")
     return found
+
+
+def _failed_requests(repeats: Sequence[Repeat]) -> list[str]:
+    if not (counted := [repeat.failures for repeat in repeats if repeat.failures and repeat.failures.first_error]):
+        return []
+    timed = sum(repeat.failures.timed for repeat in repeats if repeat.failures)
+    failed, early = sum(each.failed for each in counted), sum(each.failed_in_warm_up for each in counted)
+    return [
+        f"Requests failed: {failed:,} of the {timed:,} that were timed, and {early:,} in the warm-up. The latencies "
+        f"and rates are those of the others. The first: {counted[0].first_error}."
+    ]
 
 
 def _medians_ms(repeats: Sequence[Repeat]) -> list[float]:

@@ -15,6 +15,7 @@ from pipeline.jobs.usage import DeviceMeter, OtherWork, peak_rss_mb, until_idle
 from pipeline.models.model import Arrays
 from pipeline.process.child import SliceWanted, ask_parent, end_start_up
 from pipeline.records.answers import Answers
+from pipeline.tasks.endpoint_failures import Failures, FallibleWorkload
 from pipeline.tasks.workload import Workload
 
 Call = Callable[[], Any]
@@ -65,6 +66,8 @@ class Repeat:
     audio_s: float | None = None
     #: How many whole passes over the batches those calls were, where the workload asks for such.
     passes: int | None = None
+    #: For a server. Requests that failed are in none of the figures above.
+    failures: Failures | None = None
 
 
 def time_calls(calls: Sequence[Call], plan: TimingPlan) -> list[int]:
@@ -99,6 +102,8 @@ def measure(build: Build, workload: Workload, plan: TimingPlan) -> Repeat:
     passes = count // (len(workload.batches) * plan.streams) if workload.in_whole_passes else None
     answers = workload.timed_answers() or repeat.answers
     repeat = replace(repeat, audio_s=workload.audio_s(count), passes=passes, answers=answers)
+    if isinstance(workload, FallibleWorkload):
+        repeat = replace(repeat, failures=workload.failures(count), latencies_ns=workload.latencies_ns(count))
     if not (clocks := workload.token_clocks(count)):
         return repeat
     first_ns = [each[1] - each[0] for each in clocks]

@@ -13,7 +13,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from pipeline.analysis.figures import is_speed, worst_value
+from pipeline.analysis.figures import is_speed, lost_requests, worst_value
 from pipeline.analysis.reuse import as_ranked, saved_work
 from pipeline.analysis.text import one_line
 from pipeline.config.check import checked
@@ -92,9 +92,8 @@ class JobRunner:
             record = self._reuse_or_run(config, helpers, environment, cores)
         with suppress(FileNotFoundError):
             (self.attempt / f"{record.id}.{record.status}").touch()
-        return (
-            float(as_ranked(record).metrics.get(config["objective"], worst)) if record.status == "finished" else worst
-        )
+        counts = record.status == "finished" and not lost_requests(record)
+        return float(as_ranked(record).metrics.get(config["objective"], worst)) if counts else worst
 
     def begin(self, helpers: Helpers) -> None:
         """Open the sweep, once for each attempt: a job that outlives its command must not open it again."""

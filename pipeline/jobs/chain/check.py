@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from pipeline.build.inputs import InputHints
 from pipeline.config.bundled import bundled_options
+from pipeline.config.endpoint import is_endpoint
 from pipeline.config.steps import Step, in_step
 from pipeline.config.targets import instantiate, instantiate_stage, stage_order
 from pipeline.data.dataset import Dataset
@@ -17,13 +18,12 @@ from pipeline.models.language import config_of
 from pipeline.models.layout import ADAPTER_CONFIG
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
-from pipeline.predictor.request import builder_for, run_facts
+from pipeline.predictor.request import builder_for, run_facts, task_for
 from pipeline.records.run import RunRecord, sections
 from pipeline.sources.base import Source
 from pipeline.tasks.base import Task, check_group
 from pipeline.tasks.result_columns import ResultColumns, result_columns
 from pipeline.tasks.screening import foreseen_task, screen
-from pipeline.tasks.table import make_task
 
 
 def check_chain(steps: Sequence[Step], data: Dataset) -> dict[str, str]:
@@ -51,13 +51,13 @@ def _from_request(context: RunContext, data: ExpectedData) -> ResultColumns | No
         instantiate_stage(settings, f"stages.{name}")
     builder_for(context, InputHints()).check()
     instantiate(context.config.model, "model")
-    task = make_task(context.config.task)
+    task = task_for(context)
     return result_columns(task, data.config.group is not None) if isinstance(task, Task) else None
 
 
 def _from_config_file(context: RunContext, data: ExpectedData) -> ResultColumns | None:
     """What the model's config.json shows. This also finds a wrong repository or path."""
-    source, task = instantiate(context.config.model, "model"), make_task(context.config.task)
+    source, task = instantiate(context.config.model, "model"), task_for(context)
     preview = source.preview() if type(source).__module__.startswith("pipeline.") else None
     # With model.assets, the model's own config.json does not have the last word.
     if preview is None or context.config.model.get("assets") or not data.is_typed:
@@ -69,7 +69,7 @@ def _from_config_file(context: RunContext, data: ExpectedData) -> ResultColumns 
 
 
 def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None:
-    source, task = instantiate(context.config.model, "model"), make_task(context.config.task)
+    source, task = instantiate(context.config.model, "model"), task_for(context)
     if isinstance(source, Source):
         source.task_files = (*task.files, ADAPTER_CONFIG)
     model = source.load()
@@ -83,6 +83,9 @@ def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None
         data.require(task.wants(model) if task.follows_the_model else task.wants())
         task, model = task.for_run(model, run_facts(context))
         check_group(task, data.config.group)
+        if is_endpoint(context.config.engine):
+            # Only its first answer shows a server's columns.
+            return None
         task.check_data(config := config_of(model), data)
     context.record.model.update(sha256=with_task_files(model, task.files).sha256)
     return result_columns(task, data.config.group is not None, config, model)

@@ -17,9 +17,9 @@ from pipeline.jobs.chain.folder import ChainFolder
 from pipeline.jobs.chain.step import Chain
 from pipeline.jobs.predict.job import Predict, list_input_files
 from pipeline.predictor.context import RunContext
+from pipeline.predictor.request import task_for
 from pipeline.process.child import Findings, tell_parent
-from pipeline.records.run import RunRecord, Section
-from pipeline.tasks.table import make_task
+from pipeline.records.run import RunRecord, Section, sections
 
 
 def open_chain(config: Section, record: RunRecord) -> bytes:
@@ -52,7 +52,7 @@ def _open_input(steps: list[Step], config: Section) -> Dataset:
 def _open(settings: DataConfig, step: Step, config: Section) -> Dataset:
     listing = Listing(settings, user_path(config.output_dir))
     with in_step(step.name):
-        task = make_task(step.config["task"])
+        task = task_for(RunContext(sections(step.config), RunRecord()))
         wants = task.wants()
         if task.follows_the_model and listing.depends_on_task:
             wants = task.wants(instantiate(step.config["model"], "model").load())

@@ -13,6 +13,7 @@ from pipeline.models.model import Arrays
 from pipeline.predictor.predictor import Predictor
 from pipeline.tasks.base import AUDIO_S
 from pipeline.tasks.batches import filled
+from pipeline.tasks.endpoint_failures import FAILED
 from pipeline.tasks.workload import TOKEN_CLOCKS
 
 
@@ -57,6 +58,8 @@ class ServedCall(NamedTuple):
     tokens_ns: Sequence[Sequence[int]]
     #: If it heard or made speech: the seconds of it.
     audio_s: float = 0.0
+    #: Whether it was a request that a server did not answer.
+    failed: bool = False
 
 
 class Batcher:
@@ -114,4 +117,4 @@ class Batcher:
             self._complete(batch)
             # Any further rows only filled a fixed batch.
             audio_s = float(sum(made.get(AUDIO_S, ())[: len(batch)]))
-            self.calls.append(ServedCall(rows, start, end, made.get(TOKEN_CLOCKS, ()), audio_s))
+            self.calls.append(ServedCall(rows, start, end, made.get(TOKEN_CLOCKS, ()), audio_s, FAILED in made))

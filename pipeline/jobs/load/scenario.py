@@ -10,7 +10,7 @@ from pipeline.build.inputs import batch_size_of, fixed_batch_of
 from pipeline.config.schema import BenchmarkConfig
 from pipeline.errors import RequestError, RunError, require_package
 from pipeline.files import replacing
-from pipeline.jobs.load.trial import FEWEST_QUERIES, LoadPlan, Trial, measure_load
+from pipeline.jobs.load.trial import FEWEST_QUERIES, REQUESTS_FAILED, LoadPlan, Trial, measure_load
 from pipeline.jobs.statistics import speed_of
 from pipeline.jobs.timing import Repeat, TimingPlan
 from pipeline.predictor.context import RunContext
@@ -83,7 +83,8 @@ class Scenario:
 
         def holds(rate: float) -> bool:
             trial = self._test(replace(plan, rate=rate))
-            if not trial.valid and trial.keeps_up and tests[-1].latency_p99_ms <= bound:
+            is_unproved = not trial.valid and REQUESTS_FAILED not in trial.reasons
+            if is_unproved and trial.keeps_up and tests[-1].latency_p99_ms <= bound:
                 # A short test can prove a p99 only if no query at all is over the bound.
                 longer = replace(plan.timing, min_calls=RETEST_FACTOR * len(trial.repeat.latencies_ns))
                 trial = self._test(replace(plan, rate=rate, timing=longer))
@@ -91,6 +92,11 @@ class Scenario:
             return trial.valid and trial.keeps_up
 
         if (rate := highest_rate(capacity, holds, self._job.repeats)) is None:
+            if failed := tests[-1].get("requests_failed"):
+                raise RunError(
+                    f"No rate down to {figure(tests[-1].offered_per_s)} a second held: in the last test, {failed:,} "
+                    "requests failed. Check the server."
+                )
             raise RunError(
                 f"No rate down to {figure(tests[-1].offered_per_s)} a second was shown to keep p99 under {bound:g} ms. "
                 f"The last test's p99 was {figure(tests[-1].latency_p99_ms)} ms. Raise job.latency_bound_ms, or "
@@ -120,6 +126,8 @@ class Scenario:
             self._plot()
 
     def _remedy(self) -> str:
+        if REQUESTS_FAILED in self._trials[-1].reasons:
+            return "Lower the load, or check the server."
         if self._job.max_calls < (fewest := FEWEST_QUERIES[self._job.scenario]):
             return f"It needs {fewest} queries, so raise job.max_calls."
         if self._job.scenario == "server":
@@ -135,9 +143,11 @@ class Scenario:
         test = Section(scenario=plan.scenario, valid=trial.valid, **speed_of([trial.repeat], plan.rows_per_sample))
         test.update(latency_max_ms=max(trial.repeat.latencies_ns) / 1e6, mean_batch_size=trial.mean_batch)
         test.update({"offered_per_s": plan.rate, "keeps_up": trial.keeps_up} if plan.rate else {})
+        test.update({"requests_failed": failures.failed} if (failures := trial.repeat.failures) else {})
         self._context.record.scenario.tests.append(test)
         load = f"{figure(plan.rate)} a second" if plan.rate else plan.scenario
         verdict = ("valid" if trial.valid else "invalid") + ("" if trial.keeps_up else ", falling behind")
+        verdict += f", {failures.failed:,} requests failed" if failures and failures.failed else ""
         p99, rate = figure(test.latency_p99_ms), figure(test.throughput_per_s)
         log.info("%s: p99 %s ms, %s rows/s, %s", load, p99, rate, verdict)
         return trial

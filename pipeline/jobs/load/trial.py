@@ -12,11 +12,13 @@ from typing import Any
 
 from pipeline.build.build import Build
 from pipeline.build.inputs import fixed_batch_of
+from pipeline.errors import RunError
 from pipeline.jobs.load.batcher import Batcher, Requests, ServedCall
 from pipeline.jobs.timing import Repeat, TimingPlan, TokenTimes, opened, time_calls
 from pipeline.jobs.usage import OtherWork
 from pipeline.predictor.predictor import Predictor
 from pipeline.process.child import end_start_up, wait_for_quiet
+from pipeline.tasks.endpoint_failures import FAILED, FallibleWorkload
 from pipeline.tasks.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ WARMED_SIZES = 64
 MOST_ROWS = 500_000
 #: A test that will take longer than this says so.
 LONG_TEST_S = 60
+REQUESTS_FAILED = "Requests failed"
 
 
 @dataclass(frozen=True)
@@ -93,15 +96,30 @@ def measure_load(build: Build, workload: Workload, plan: LoadPlan) -> Trial:
         call_ns = [call.end_ns - call.start_ns for call in batcher.calls]
         # Offline, all rows arrive at once, so a row's wait says only where it stood in the queue.
         latencies = call_ns if plan.scenario == "offline" else logged.latencies_ns
-        repeat = process.repeat(latencies, logged.wall_ns, other_work.cores())
-    if batcher.calls[0].tokens_ns:
+        repeat = process.repeat(_answered(latencies, batcher.calls, plan), logged.wall_ns, other_work.cores())
+    if isinstance(workload, FallibleWorkload):
+        repeat = replace(repeat, failures=workload.failures(len(batcher.calls)))
+    if not repeat.latencies_ns:
+        raise RunError("Every query had a request that failed. Lower batch_size or streams.")
+    if any(call.tokens_ns for call in batcher.calls):
         repeat = replace(repeat, tokens=token_times(batcher.calls, latencies, plan, workload.facts["prompt_tokens"]))
     if workload.in_whole_passes:
         repeat = replace(repeat, audio_s=sum(call.audio_s for call in batcher.calls))
     behind_ns = logged.wall_ns - logged.arrivals_ns - 2 * max(call_ns)
     keeps_up = plan.scenario != "server" or behind_ns <= (1 - KEEPS_UP) * logged.wall_ns
     mean_batch = sum(len(call.rows) for call in batcher.calls) / len(batcher.calls)
-    return Trial(repeat, logged.valid, logged.reasons, keeps_up, mean_batch)
+    # LoadGen has no way to hear of a failure, and takes a quick one for a quick answer.
+    failed = [REQUESTS_FAILED] * any(call.failed for call in batcher.calls)
+    return Trial(repeat, logged.valid and not failed, [*logged.reasons, *failed], keeps_up, mean_batch)
+
+
+def _answered(latencies: Sequence[int], calls: Sequence[ServedCall], plan: LoadPlan) -> list[int]:
+    """The latencies of the queries in which no request failed. Offline, there is one for each call."""
+    if plan.scenario == "offline":
+        lost = {number for number, call in enumerate(calls) if call.failed}
+    else:
+        lost = {row // plan.rows_per_sample for call in calls if call.failed for row in call.rows}
+    return [latency for number, latency in enumerate(latencies) if number not in lost]
 
 
 def token_times(
@@ -111,10 +129,13 @@ def token_times(
 
     LoadGen can time first tokens itself, but its verdict would then be on those, and no longer on the whole reply.
     """
-    rows = [(call, readings) for call in sorted(calls, key=lambda call: call.rows.start) for readings in call.tokens_ns]
+    in_order = sorted(calls, key=lambda call: call.rows.start)
+    rows = [(call, readings) for call in in_order for readings in call.tokens_ns or [()] * len(call.rows)]
     first_ns, between_ns, size = [], [], plan.rows_per_sample
     answered = [max(call.end_ns for call, _ in rows[start : start + size]) for start in range(0, len(rows), size)]
     for row, (call, readings) in enumerate(rows):
+        if call.failed:
+            continue
         arrival = call.start_ns if plan.scenario == "offline" else answered[row // size] - latencies[row // size]
         first_ns.append(readings[0] - arrival)
         between_ns += [later - earlier for earlier, later in itertools.pairwise(readings)]
@@ -127,7 +148,9 @@ def _warm_up(build: Build, streams: Sequence[Predictor], requests: Requests, pla
 
     def warm(predictor: Predictor) -> float:
         def run(numbers: Sequence[int]) -> None:
-            predictor.answer(requests.feeds(numbers))
+            has_failed.append(FAILED in predictor.answer(requests.feeds(numbers)))
+
+        has_failed: list[bool] = []
 
         if build.prepares_each_shape:
             # Engines pad a batch to a power of two, or take each size as it comes.
@@ -138,7 +161,9 @@ def _warm_up(build: Build, streams: Sequence[Predictor], requests: Requests, pla
                 run([number % count for number in range(size)])
         batches = ([(start + row) % count for row in range(most)] for start in range(0, count, most))
         calls = [partial(run, numbers) for numbers in batches]
-        latencies = sorted(time_calls(calls, TimingPlan(ESTIMATE_S, 0, least, plan.timing.max_calls)))
+        timed = time_calls(calls, TimingPlan(ESTIMATE_S, 0, least, plan.timing.max_calls))
+        outcomes = zip(timed, has_failed[-len(timed) :], strict=True)
+        latencies = sorted([latency for latency, failed in outcomes if not failed] or timed)
         return latencies[len(latencies) // 4] / 1e9
 
     with ThreadPoolExecutor(len(streams)) as pool:

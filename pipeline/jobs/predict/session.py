@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, cast
 
 from pipeline.build.graph import total_compile_s
 from pipeline.jobs.predict.attempt import attempting
@@ -10,6 +11,9 @@ from pipeline.jobs.predict.journal import CheckpointWriter
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.jobs.usage import DeviceMeter
 from pipeline.process.child import end_start_up, wait_for_quiet
+
+if TYPE_CHECKING:
+    from pipeline.build.endpoint import EndpointGraph
 
 
 def predict(plan: PredictPlan) -> Predicted:
@@ -40,5 +44,7 @@ def predict(plan: PredictPlan) -> Predicted:
             "peak_device_mb": meter.peak_mb(graphs),
             "energy_per_row_mj": energy / rows if energy and rows else None,
         }
+        if plan.build.engine.is_remote:
+            optional["requests_retried"] = sum(cast("EndpointGraph", graph).retried for graph in graphs)
         predicted.metrics.update(opening | {name: value for name, value in optional.items() if value is not None})
         return predicted

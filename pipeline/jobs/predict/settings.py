@@ -47,6 +47,7 @@ def deciding_settings(context: RunContext, task: Task, scorer: Scorer | None) ->
         ("model", f"{Path(model.name).name} ({key_of(model.sha256, model.corrections)[:DIGITS]})"),
         ("task", task.name),
         *_of_task(task),
+        *_of_server(context),
         *_of_build(build),
         *_of_data(context, task),
         # Some scorers save a column of their own with each result.
@@ -87,13 +88,22 @@ def _of_task(task: Task) -> Settings:
     yield from (named | task.deciding_settings()).items()
 
 
+def _of_server(context: RunContext) -> Settings:
+    """A server's model can change under the same name, so only the user can say that it has not."""
+    if (engine := context.build.engine).is_remote:
+        is_vouched_for = engine.options.get("revision") is not None
+        yield "the server's revision", None if is_vouched_for else f"unknown (run {context.record.id})"
+        yield "the server's model", context.record.engine.get("served_model")
+
+
 def _of_build(build: Build) -> Settings:
     engine = build.engine
     yield "engine", engine.name
     yield "precision", build.target.precision
-    yield "device", str(build.target.device.type)
+    yield "device", None if engine.is_remote else str(build.target.device.type)
     yield f"the version of {engine.name}", engine.version()
-    yield from ((f"engine.options.{name}", value) for name, value in engine.options.items())
+    deciding = {name: value for name, value in engine.options.items() if name not in engine.incidental_options}
+    yield from ((f"engine.options.{name}", value) for name, value in deciding.items())
     yield "engine.providers", list(engine.providers) or None
     if not _is_ours(engine):
         others = vars(engine).keys() - {"options", "providers", "strict"}

@@ -1,0 +1,30 @@
+"""What `engine=endpoint` changes in a config: it has no default model, and in a sweep its options are its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from pipeline.config.bundled import bundled_options
+from pipeline.config.overrides import key_in
+
+ENDPOINT = "pipeline.engines.endpoint.engine.EndpointEngine"
+NO_MODEL = "pipeline.sources.none.NoSource"
+#: No other bundled engine has an option of these names.
+OPTIONS = ("url", "protocol", "model", "body", "key_env", "connect_timeout_s", "timeout_s", "retries", "revision")
+
+
+def is_endpoint(engine: Any) -> bool:
+    """Whether this `engine` section, composed or plain, is the endpoint's."""
+    return isinstance(engine, Mapping) and engine.get("_target_") == ENDPOINT
+
+
+def keep_options_apart(config: DictConfig, master: DictConfig) -> None:
+    """In a sweep over the endpoint and other engines, `engine.options.url` and its kin are the endpoint's alone."""
+    swept = [text for text in master.hydra.overrides.task if key_in(text) == "engine"]
+    swept.append(str(OmegaConf.select(master, "hydra.sweeper.params.engine")))
+    is_mixed = any("endpoint" in text for text in swept)
+    target = OmegaConf.select(config, "engine._target_")
+    if is_mixed and target != ENDPOINT and target in bundled_options("engine"):
+        options: Any = OmegaConf.to_container(config.engine.options)
+        config.engine.options = {key: value for key, value in options.items() if key not in OPTIONS}
