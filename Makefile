@@ -15,7 +15,7 @@ $(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && \
 endef
 KEEP_GPU_WHEEL = @if [ -e .venv/.gpu ]; then $(USE_GPU_WHEEL); fi
 
-.PHONY: run server test test-slow test-thorough test-floors smoke-newest lint install install-all install-ggml install-vulkan install-gpu install-postgres constraints
+.PHONY: run server test test-slow test-thorough test-floors smoke-newest lint install install-all install-ggml install-vulkan install-gpu install-postgres install-model-servers constraints
 
 run: install
 	$(BIN)/pipeline --multirun model=minilm engine=torch,onnxruntime
@@ -26,10 +26,10 @@ server: .venv/.installed-server install-postgres
 test: install
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: install-all install-vulkan install-postgres
+test-slow: install-all install-vulkan install-postgres install-model-servers
 	$(BIN)/pytest -q -n 2 -m "slow and not thorough"
 
-test-thorough: install-all install-vulkan install-postgres
+test-thorough: install-all install-vulkan install-postgres install-model-servers
 	$(BIN)/pytest -q -n 2 -m thorough
 
 # The quick tests, on the lowest version of each dependency that pyproject.toml allows.
@@ -78,6 +78,8 @@ install-ggml: .venv/.installed-ggml
 install-vulkan: .venv/.installed-vulkan
 
 install-postgres: $(if $(POSTGRES),,.venv/postgres)
+
+install-model-servers: .venv/.installed-model-servers
 
 install-gpu: install
 	$(USE_GPU_WHEEL)
@@ -138,6 +140,16 @@ $(BIN)/python:
 .venv/postgres: | $(BIN)/python
 	$(if $(CONDA),,$(error This needs micromamba, mamba or conda on the PATH. Or install your system's PostgreSQL))
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$@ --override-channels --channel conda-forge postgresql > /dev/null
+
+# The real servers that the tests of engine=endpoint call. The two packages cannot share a prefix.
+.venv/.installed-model-servers: | $(BIN)/python
+	$(if $(CONDA),,$(error This needs micromamba, mamba or conda on the PATH))
+	rm -rf .venv/llama-server .venv/whisper-server
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/llama-server --override-channels --channel conda-forge \
+		"llama.cpp[version='>=9222',build=cpu*]" > /dev/null
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv/whisper-server --override-channels --channel conda-forge \
+		"whisper.cpp>=1.8.3" > /dev/null
+	@touch $@
 
 # Pins what .venv holds now. Local version tags such as +cpu are dropped, so the pins hold on any platform.
 constraints:

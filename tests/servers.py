@@ -17,6 +17,10 @@ from pathlib import Path
 
 import psutil
 
+from pipeline import read_model
+from pipeline.engines.endpoint.client import Client
+from pipeline.engines.endpoint.options import Options
+from pipeline.engines.ggml.convert import INT4_TYPES, to_gguf
 from tests.makers import free_port, wait_until
 
 EVENTS = {"Content-Type": "text/event-stream"}
@@ -181,6 +185,16 @@ def scripted(*script, models=None, tls=None):
             server.hang_up()
 
 
+def client_of(url, retry=False, **options):
+    options = Options.parse({"url": url, **options})
+    return Client(options, options.protocol, retry)
+
+
+def gguf_of(folder):
+    """A transformers folder as an fp32 GGUF file, by llama.cpp's own converter."""
+    return to_gguf(read_model(folder), "fp32", INT4_TYPES[0], None)[0].path
+
+
 def llama_server(gguf, *flags):
     """llama.cpp's server. The context manager gives its URL, with no path."""
     return _serving([_program("llama-server"), "--model", gguf, "--threads", 1, "--offline", *flags])
@@ -197,7 +211,7 @@ def mlflow_server(model, *flags):
 
 
 def _program(name):
-    found = shutil.which(name, path=Path(sys.prefix, "model-servers/bin")) or shutil.which(name)
+    found = shutil.which(name, path=Path(sys.prefix, name, "bin")) or shutil.which(name)
     assert found, f"{name} is not installed. Run `make install-model-servers`."
     return found
 

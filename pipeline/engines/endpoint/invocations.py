@@ -60,7 +60,7 @@ def _columns(predictions: Any) -> dict[str, Any]:
     """A data frame comes as records, named tensors as a mapping, and one tensor or a list as itself."""
     if isinstance(predictions, dict):
         return predictions
-    if not predictions or not all(isinstance(row, dict) for row in predictions):
+    if not isinstance(predictions, list) or not predictions or not all(isinstance(row, dict) for row in predictions):
         return {UNNAMED: predictions}
     names = dict.fromkeys(name for row in predictions for name in row)
     return {name: [_cell(row.get(name)) for row in predictions] for name in names}

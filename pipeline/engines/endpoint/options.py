@@ -13,6 +13,7 @@ from pipeline.errors import RequestError, not_one_of, suggest
 
 LONGEST_TIMEOUT_S = 86_400
 MOST_RETRIES = 100
+MOVE_THE_KEY = "Remove it, put the key in an environment variable, and name that with engine.options.key_env."
 
 
 class Protocol(StrEnum):
@@ -102,10 +103,7 @@ def _url(url: Any) -> str:
     try:
         parts = urlsplit(url)
         if "@" in parts.netloc or replace_secrets(url, lambda _: "") != url:
-            raise RequestError(
-                "engine.options.url holds a user, a password or a key. Remove it, put the key in an environment "
-                "variable, and name that with engine.options.key_env."
-            )
+            raise RequestError(f"engine.options.url holds a user, a password or a key. {MOVE_THE_KEY}")
         valid = parts.hostname and parts.hostname.encode("idna") and parts.port != 0 and not parts.fragment
     except ValueError:
         valid = False
@@ -136,4 +134,6 @@ def _body(body: Any) -> dict[str, Any]:
         copy = None
     if not isinstance(copy, dict):
         raise RequestError("engine.options.body holds JSON fields, such as +engine.options.body.dimensions=256.")
+    if replace_secrets(copy, lambda _: "") != copy:
+        raise RequestError(f"engine.options.body holds a password or a key. {MOVE_THE_KEY}")
     return copy

@@ -14,6 +14,8 @@ from pipeline.engines.endpoint.key import Key
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 #: text-embeddings-inference answers 424 when its model fails on an input.
 ROW_STATUSES = (400, 413, 415, 422, 424)
+#: The type or code of OpenAI's 429 for an account with no credit, which no wait mends.
+NO_CREDIT = "insufficient_quota"
 CHECK_KEY = "Put a valid key in an environment variable, and name that with engine.options.key_env."
 CHECK_URL = "Check engine.options.url and engine.options.model."
 
@@ -54,8 +56,8 @@ class Reply:
     def _failure(self, status: int, message: str, code: Any) -> EndpointError | EndpointSetupError:
         if status in (401, 403):
             return EndpointSetupError(f"{message} {CHECK_KEY}")
-        # OpenAI's 429 for an account with no credit, which no wait mends, and llama.cpp's 501 for a missing flag.
-        if code == "insufficient_quota" or status in (402, 501):
+        # llama.cpp answers 501 when it was started without the flag for this protocol.
+        if code == NO_CREDIT or status in (402, 501):
             return EndpointSetupError(message)
         if status in ROW_STATUSES:
             return EndpointError(message, Fault.ROWS, status)
@@ -78,7 +80,7 @@ def _error_in(body: bytes) -> tuple[str, Any]:
         message = str(error.get("message") or error.get("error") or error["detail"])
         # MLflow's message for a model that raised says nothing, and the last line of its trace is the cause.
         cause = str(error.get("stack_trace") or "").strip().rpartition("\n")[2]
-        return f"{message} {cause}", error.get("code")
+        return f"{message} {cause}", NO_CREDIT if error.get("type") == NO_CREDIT else error.get("code")
     return body.decode(errors="replace"), None
 
 
