@@ -30,6 +30,12 @@ def embed(client, text="a"):
     return client.send(embeddings.request(client, [text])).value.tolist()
 
 
+def failure(client, kind, message=None, text="a"):
+    with pytest.raises(kind, match=message) as caught:
+        embed(client, text)
+    return caught.value
+
+
 def client(server, retry=False, **options):
     return client_of(f"{server.url}/v1/embeddings", retry, **{"model": "m", **options})
 
@@ -94,9 +100,8 @@ TRANSIENT = {
 def test_a_passing_fault_is_retried_only_if_retries_are_on(reply, fault):
     with scripted(GOOD, reply, reply, GOOD) as server, client(server) as once, client(server, True) as again:
         embed(once)
-        with pytest.raises(EndpointError) as caught:
-            embed(once)
-        assert (caught.value.fault, len(server.requests), once.retried) == (fault, 2, 0)
+        error = failure(once, EndpointError)
+        assert (error.fault, len(server.requests), once.retried) == (fault, 2, 0)
         noting_waits(again)
         assert (embed(again), len(server.requests), again.retried) == ([[1, 2]], 4, 1)
 
@@ -104,12 +109,11 @@ def test_a_passing_fault_is_retried_only_if_retries_are_on(reply, fault):
 def test_retries_are_bounded_and_their_waits_grow_to_a_limit():
     with scripted(Reply({"error": {"message": "down"}}, 502)) as server, client(server, True, retries=8) as ours:
         waits = noting_waits(ours)
-        with pytest.raises(EndpointError, match=r"answered 502: down\. It was tried 9 times") as caught:
-            embed(ours)
+        error = failure(ours, EndpointError, r"answered 502: down\. It was tried 9 times")
     assert len(server.requests) == 9
     assert all(most / 2 <= wait <= most for wait, most in zip(waits, [0.5, 1, 2, 4, 8, 16, 16, 16], strict=True))
     assert len(set(waits)) == 8
-    assert pickle.loads(pickle.dumps(caught.value)).fault is Fault.SERVER
+    assert pickle.loads(pickle.dumps(error)).fault is Fault.SERVER
 
 
 @pytest.mark.parametrize(
@@ -126,8 +130,7 @@ def test_retry_after_is_obeyed_as_seconds_or_a_date(header, least, most):
 
 def test_a_server_that_asks_for_a_long_wait_is_not_tried_again():
     with scripted(Reply(b"", 429, {"Retry-After": 3600})) as server, client(server, True) as ours:
-        with pytest.raises(EndpointError, match="a wait of 3600 s"):
-            embed(ours)
+        failure(ours, EndpointError, "a wait of 3600 s")
     assert len(server.requests) == 1
 
 
@@ -144,9 +147,8 @@ def test_a_server_that_asks_for_a_long_wait_is_not_tried_again():
 )
 def test_refused_rows_are_not_sent_again(status, body):
     with scripted(Reply(body, status)) as server, client(server, True) as ours:
-        with pytest.raises(EndpointError) as caught:
-            embed(ours)
-    assert (str(caught.value), caught.value.fault) == (f"The server answered {status}: too long.", Fault.ROWS)
+        error = failure(ours, EndpointError)
+    assert (str(error), error.fault) == (f"The server answered {status}: too long.", Fault.ROWS)
     assert len(server.requests) == 1
 
 
@@ -164,8 +166,7 @@ def test_refused_rows_are_not_sent_again(status, body):
 )
 def test_what_no_request_can_pass_ends_the_job_at_once(reply, message):
     with scripted(reply, GOOD) as server, client(server, True) as ours:
-        with pytest.raises(EndpointSetupError, match=message):
-            embed(ours)
+        failure(ours, EndpointSetupError, message)
     assert (len(server.requests), server.gets) == (1, [])
 
 
@@ -175,16 +176,15 @@ def trickle(start):
 
 @pytest.mark.parametrize("reply", [SILENCE, trickle(OK + b"X: "), trickle(OK + b"Content-Length: 999999\r\n\r\n")])
 def test_the_deadline_holds_for_the_whole_reply(reply):
-    with scripted(reply) as server, client(server, timeout_s=0.05) as ours, pytest.raises(EndpointError) as caught:
-        embed(ours)
-    assert caught.match(r"timeout_s=0\.05") and caught.value.fault is Fault.TIMEOUT
+    with scripted(reply) as server, client(server, timeout_s=0.05) as ours:
+        error = failure(ours, EndpointError)
+    assert "timeout_s=0.05" in str(error) and error.fault is Fault.TIMEOUT
 
 
 def test_a_late_reply_is_never_taken_for_the_next_request():
     gave_up = threading.Event()
     with scripted(lambda _: gave_up.wait() and vectors([[9]]), GOOD) as server, client(server, timeout_s=0.3) as ours:
-        with pytest.raises(EndpointError):
-            embed(ours)
+        failure(ours, EndpointError)
         wait_until(lambda: server.requests)
         gave_up.set()
         assert embed(ours) == [[1, 2]]
@@ -195,14 +195,12 @@ def test_a_server_that_is_absent_reads_nothing_or_never_shakes_hands():
         deaf.bind(("127.0.0.1", 0))
         place = f"127.0.0.1:{deaf.getsockname()[1]}/v1/embeddings"
         with client_of(f"http://{place}", model="m", timeout_s=0.05) as ours:
-            with pytest.raises(EndpointError, match="refused. Check that the server runs"):
+            with pytest.raises(EndpointError, match=r"refused\. Check that the server runs"):
                 ours.connect()
             deaf.listen()
-            with pytest.raises(EndpointError, match=r"options\.timeout_s"):
-                embed(ours, "a" * 2**24)
-        with client_of(f"https://{place}", connect_timeout_s=0.05) as ours:
-            with pytest.raises(EndpointError, match="connect_timeout_s"):
-                ours.connect()
+            failure(ours, EndpointError, r"options\.timeout_s", text="a" * 2**24)
+        with client_of(f"https://{place}", model="m", connect_timeout_s=0.05) as ours:
+            failure(ours, EndpointError, "connect_timeout_s")
 
 
 def test_a_refusal_that_comes_before_the_request_is_whole_is_read():
@@ -214,16 +212,14 @@ def test_a_refusal_that_comes_before_the_request_is_whole_is_read():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=refuse, args=[listener], daemon=True).start()
         with client_of(f"http://127.0.0.1:{listener.getsockname()[1]}/v1/embeddings", model="m") as ours:
-            with pytest.raises(EndpointError, match="413: big"):
-                embed(ours, "a" * 2**24)
+            failure(ours, EndpointError, "413: big", text="a" * 2**24)
 
 
 @pytest.mark.parametrize("reply", [Raw([OK + b"Content-Length: 9999999\r\n\r\n", 600]), Stream(itertools.repeat(GOOD))])
 def test_a_huge_reply_is_refused(reply, monkeypatch):
     monkeypatch.setattr(connection, "LARGEST_REPLY", 10_000)
     with scripted(reply) as server, client(server, True) as ours:
-        with pytest.raises(EndpointError, match="reply is larger than"):
-            embed(ours)
+        failure(ours, EndpointError, "reply is larger than")
 
 
 @pytest.mark.parametrize("reply", [SILENCE, Reply(b"", 429, {"Retry-After": 120})])
@@ -233,8 +229,7 @@ def test_closing_breaks_off_a_request_and_a_wait(reply):
             call = pool.submit(embed, ours)
             wait_until(lambda: server.requests)
         assert isinstance(call.exception(60), EndpointError)
-        with pytest.raises(EndpointError, match="closed"):
-            embed(ours)
+        failure(ours, EndpointError, "closed")
     assert len(server.requests) == 1
 
 
@@ -245,8 +240,7 @@ def test_the_model_is_the_only_one_listed_and_is_asked_for_once():
         assert server.requests[0].json == {"input": ["a"], **fields}
         assert [seen.path for seen in server.gets] == ["/v1/models"]
     with scripted(GOOD, models=["one", "two"]) as server, client(server, model=None) as ours:
-        with pytest.raises(EndpointSetupError, match="engine.options.model to one: one, two"):
-            embed(ours)
+        failure(ours, EndpointSetupError, r"engine.options.model to one: one, two")
 
 
 def test_a_key_is_sent_only_when_asked_for_and_is_in_no_pickle(monkeypatch):
@@ -279,9 +273,7 @@ def test_a_key_is_sent_only_when_asked_for_and_is_in_no_pickle(monkeypatch):
 def test_a_servers_text_is_short_printable_and_without_the_key(reply, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     with scripted(reply) as server, client(server, key_env="MY_KEY") as ours:
-        with pytest.raises(PipelineError) as caught:
-            embed(ours)
-    error = caught.value
+        error = failure(ours, PipelineError)
     shown = "".join(traceback.format_exception(error)) + repr(pickle.dumps(error))
     assert KEY[:4] not in shown and KEY[-10:] not in shown
     assert len(error.args[0]) < 600 and error.args[0].isprintable()
@@ -305,13 +297,12 @@ def certificate_for(address):
 
 def test_a_certificate_must_be_trusted_and_be_the_hosts_own(monkeypatch):
     with scripted(GOOD, tls=certificate_for("127.0.0.1")) as server:
-        with client(server, True) as ours, pytest.raises(EndpointSetupError, match="not trusted: self.signed"):
-            embed(ours)
+        with client(server, True) as ours:
+            failure(ours, EndpointSetupError, "not trusted: self.signed")
         monkeypatch.setenv("SSL_CERT_FILE", "server.pem")
         with client(server) as ours:
             ours.connect()
             assert embed(ours) == embed(ours, "a" * 2**20) == [[1, 2]]
     assert len(server.requests) == 2 and len({seen.port for seen in server.requests}) == 1
     with scripted(GOOD, tls=certificate_for("127.0.0.2")) as server, client(server) as ours:
-        with pytest.raises(EndpointSetupError, match="mismatch"):
-            embed(ours)
+        failure(ours, EndpointSetupError, "mismatch")
