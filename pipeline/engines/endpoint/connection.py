@@ -18,6 +18,8 @@ from pipeline.engines.endpoint.options import Options
 
 LARGEST_REPLY = 256 * 2**20
 PIECE = 2**16
+#: What a broken connection raises.
+BROKEN = (OSError, HTTPException)
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Connection:
         except BaseException:
             self.close()
             raise
-        if response.will_close:
+        # llama.cpp hangs up after a stream without saying so, a moment too late for the next request to notice.
+        if response.will_close or (response.chunked and response.headers.get("Server") == "llama.cpp"):
             self.close()
         return received
 
@@ -140,7 +143,3 @@ class _Reader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         return self._timed.until_deadline().recv_into(buffer)
-
-
-#: What a broken connection raises.
-BROKEN = (OSError, HTTPException)
