@@ -1,7 +1,6 @@
 """One batch, from encoded rows to named columns of results, on whichever graph is free."""
 
 import logging
-import queue
 import threading
 import time
 from collections import Counter
@@ -13,11 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.build.graph import Graph
 from pipeline.data.arrays import text_column, to_arrow
-from pipeline.data.rows import plain_name
+from pipeline.data.rows import Rows, plain_name
 from pipeline.errors import ConversionError, RunError, UnsupportedError
 from pipeline.models.model import Arrays
+from pipeline.predictor.merging import Batch, Origin
+from pipeline.predictor.streams import Streams
 from pipeline.tasks.base import TRUNCATED, RowError, Task
 from pipeline.tasks.batches import Encoded, Positions, filled
 from pipeline.tasks.scoring import Scorer
@@ -63,7 +63,7 @@ class BatchRunner:
     """It may be called from more threads than there are graphs: the spare ones prepare the next batch."""
 
     task: Task
-    idle: "queue.SimpleQueue[Graph]"
+    streams: Streams
     fixed_rows: int | None
     scorer: Scorer | None
     watch: Stopwatch
@@ -72,17 +72,15 @@ class BatchRunner:
 
     def answer(self, feeds: Arrays | None) -> Arrays:
         """The task's answers to a batch of tensors, or with None its example of one."""
-        graph, start = self.idle.get(), time.perf_counter()
-        try:
-            return self.task.example_answer(graph) if feeds is None else self.task.infer(graph, feeds)
-        finally:
-            self.watch.add("infer", start)
-            self.idle.put(graph)
+        return self.streams.answer(Batch(self.task, feeds))
 
-    def run(self, encoded: Encoded, positions: Positions) -> list[pa.Table]:
-        """The batch's results. One that fails is halved until the rows at fault stand alone."""
+    def run(self, encoded: Encoded, positions: Positions, rows: Rows | None = None) -> list[pa.Table]:
+        """The batch's results. One that fails is halved until the rows at fault stand alone.
+
+        Given the `rows` that were encoded, it may run together with other callers' batches.
+        """
         try:
-            return [self._run_whole(encoded, positions)]
+            return [self._run_whole(encoded, positions, rows)]
         except ConversionError:
             raise
         except (RowError, RunError) as error:
@@ -94,10 +92,13 @@ class BatchRunner:
         columns = self.columns(self.answer(None), 1, is_example=True)
         return _table(columns, np.zeros(1, np.intp), None).slice(0, 0)
 
-    def _run_whole(self, encoded: Encoded, positions: Positions) -> pa.Table:
+    def _run_whole(self, encoded: Encoded, positions: Positions, rows: Rows | None) -> pa.Table:
         with self.watch("preprocess"):
-            feeds = filled(encoded.feeds(positions), self.fixed_rows)
-        answer = self.answer(feeds)
+            feeds = encoded.feeds(positions)
+        if rows is None:
+            answer = self.answer(filled(feeds, self.fixed_rows))
+        else:
+            answer = self.streams.answer(Batch(self.task, feeds, Origin(rows, encoded, positions)))
         if not (self.is_checked or self.task.knows_the_graph) and len(positions) > 1:
             self.is_checked = True
             self._check_independence(encoded, positions, answer)

@@ -1,8 +1,6 @@
 """The one way from rows to answers. Jobs, Ray's workers, load tests, the gate and a user's program all take it."""
 
 import logging
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,9 +21,11 @@ from pipeline.errors import RequestError, RunError
 from pipeline.models.model import Arrays
 from pipeline.models.reader import PathLike
 from pipeline.predictor.batches import ERROR, ROW, BatchRunner, Stopwatch, as_arrow, failures, output_names, shown
+from pipeline.predictor.merging import Batch, Merger, Origin
+from pipeline.predictor.streams import CLOSED, Streams
 from pipeline.predictor.tables import TableReader
 from pipeline.tasks.base import RowError, Task
-from pipeline.tasks.batches import Batching, filled
+from pipeline.tasks.batches import Batching
 from pipeline.tasks.row_keys import says_what_it_reads
 from pipeline.tasks.scoring import Scorer
 
@@ -56,7 +56,7 @@ class _Picked(NamedTuple):
 
 @dataclass(eq=False)
 class Predictor:
-    """A task and its open graphs, one for each stream. Any thread may call it; callers wait for a free graph."""
+    """A task and its open graphs, one for each stream. Any thread may call it, and calls that wait run together."""
 
     task: Task
     graphs: Sequence[Graph]
@@ -64,17 +64,21 @@ class Predictor:
     skip_errors: bool = False
     scorer: Scorer | None = None
     tables: TableReader | None = None
+    #: Whether concurrent calls of `predict` share batches. With None they do, unless that would change their answers.
+    merge_calls: bool | None = None
 
     def __post_init__(self) -> None:
         self.watch, self.largest_batch = Stopwatch(), 0
-        self._runner = BatchRunner(self.task, queue.SimpleQueue(), self.batching.fixed_rows, self.scorer, self.watch)
-        self._closing, self._is_closed = threading.Lock(), False
-        for graph in self.graphs:
-            self._runner.idle.put(graph)
+        self._streams = Streams(self.graphs, Merger(self.graphs[0], self.batching, self.merge_calls, self.watch.add))
+        self._runner = BatchRunner(self.task, self._streams, self.batching.fixed_rows, self.scorer, self.watch)
 
     @classmethod
     def open(
-        cls, overrides: Sequence[str] = (), config_dir: PathLike | None = None, config_name: str = "config"
+        cls,
+        overrides: Sequence[str] = (),
+        config_dir: PathLike | None = None,
+        config_name: str = "config",
+        merge_calls: bool | None = None,
     ) -> Self:
         """Load, build and gate as `pipeline OVERRIDES` would, in this process, with no run folder and no MLflow."""
         from pipeline.predictor.opening import built_context
@@ -82,15 +86,16 @@ class Predictor:
         context = built_context(overrides, config_dir, config_name)
         tables = TableReader(context.task, context.model, context.data_config)
         graphs = context.build.open_streams(context.number("streams") or 1)
-        return cls(context.task, graphs, context.batching, context.config.job.get("on_error") == "skip", None, tables)
+        skips = context.config.job.get("on_error") == "skip"
+        return cls(context.task, graphs, context.batching, skips, None, tables, merge_calls)
 
     def predict(self, rows: Any) -> pa.Table:
         """The rows' columns and then the task's, as `job=predict` writes them.
 
         `rows` is a list, a dict of columns, a pandas frame or an Arrow table.
         """
-        if self._is_closed or self.tables is None:
-            raise RequestError("This predictor is closed. Make another with Predictor.open.")
+        if self._streams.is_closed or self.tables is None:
+            raise RequestError(CLOSED)
         table, task = self.tables.read(rows)
         if (runner := self._runner).task is not task:
             runner = self._runner = replace(runner, task=task)
@@ -113,7 +118,7 @@ class Predictor:
 
         `done` gives the positions in a window that need no result. `name` is the input's, for messages.
         """
-        return self._results(self._runner, windows, name, self._calling_threads(), done)
+        return self._results(self._calls(self._runner, iter(windows), done), name, self._calling_threads())
 
     def answer(self, feeds: Arrays) -> Arrays:
         """The task's answers to one batch that is already encoded."""
@@ -124,13 +129,8 @@ class Predictor:
         return self._runner.no_results()
 
     def close(self) -> None:
-        """Wait for the batches that are running, and free the model."""
-        with self._closing:
-            self._is_closed = True
-            for graph in [self._runner.idle.get() for _ in self.graphs]:
-                graph.close()
-                # A caller that is still waiting hears from the graph that it is closed.
-                self._runner.idle.put(graph)
+        """Wait for the batches that are running or queued, and free the model."""
+        self._streams.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,9 +138,8 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _results(self, runner: BatchRunner, windows: Iterable[Rows], name: str, threads: int, done: Done) -> Results:
+    def _results(self, calls: Calls, name: str, threads: int) -> Results:
         """With no `threads`, the batches run on the caller's."""
-        calls = self._calls(runner, iter(windows), done)
         finished = _on_threads(calls, threads) if threads else ((picked, call()) for picked, call in calls)
         try:
             for picked, tables in finished:
@@ -154,7 +153,7 @@ class Predictor:
         finally:
             finished.close()
 
-    def _calls(self, runner: BatchRunner, windows: Iterator[Rows], done: Done) -> Calls:
+    def _calls(self, runner: BatchRunner, windows: Iterator[Rows], done: Done, may_merge: bool = False) -> Calls:
         while True:
             with self.watch("read"):
                 if (rows := next(windows, None)) is None:
@@ -174,7 +173,7 @@ class Predictor:
             pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
             for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
                 self.largest_batch = max(self.largest_batch, len(batch))
-                yield picked, partial(runner.run, encoded, batch)
+                yield picked, partial(runner.run, encoded, batch, rows if may_merge else None)
 
     def _calling_threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
@@ -192,14 +191,16 @@ class Predictor:
         if rows.problems or (encoded.truncated is not None and encoded.truncated[0]):
             return None
         try:
-            columns = runner.columns(runner.answer(filled(encoded.feeds(FIRST_ROW), runner.fixed_rows)), 1)
+            batch = Batch(runner.task, encoded.feeds(FIRST_ROW), Origin(rows, encoded, FIRST_ROW))
+            columns = runner.columns(self._streams.answer(batch), 1)
         except (RowError, RunError):
             return None
         return columns | {ERROR: pa.nulls(1, pa.string())} if self.skip_errors else columns
 
     def _all_rows(self, runner: BatchRunner, table: pa.Table) -> dict[str, Any]:
         threads = self._calling_threads() if len(table) >= self.batching.rows_per_stream else 1
-        parts = list(self._results(runner, windows_of(table), "the input", threads * (threads > 1), lambda _: ()))
+        calls = self._calls(runner, windows_of(table), lambda _: (), may_merge=True)
+        parts = list(self._results(calls, "the input", threads * (threads > 1)))
         tables = [part for _, part in parts]
         blank = [] if any(shown(part.schema.names) for part in tables) else [runner.no_results()]
         results = pa.concat_tables([*blank, *tables, failures({})], promote_options="default")
