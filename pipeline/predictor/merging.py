@@ -152,7 +152,9 @@ def _joint_feeds(batches: Sequence[Batch]) -> Arrays:
 def _divided(answer: Arrays, sizes: Sequence[int], fixed_rows: int | None) -> list[Arrays] | None:
     """The answer that each part would have had, filled up as its own batch. None if it has no row for each row."""
     total, answers, start = fixed_rows or sum(sizes), list[dict[str, Any]](), 0
-    if not all((isinstance(x, list) or (isinstance(x, np.ndarray) and x.ndim)) and len(x) == total for x in answer.values()):
+    if not all(
+        (isinstance(x, list) or (isinstance(x, np.ndarray) and x.ndim)) and len(x) == total for x in answer.values()
+    ):
         return None
     for size in sizes:
         at = start + np.arange(fixed_rows or size) % size

@@ -17,7 +17,8 @@ from tests.predictor.gates import alone, sizes, together, watched
 from tests.predictor.test_predictor import opened
 from tests.task_cases import CASES
 
-LOOKUP = "net (int64[N] x) => (float[N,3] y) { y = Gather(w, x) }"
+# Abs hides the size of the table, so that a bad id gets as far as the model.
+LOOKUP = "net (int64[N] x) => (float[N,3] y) { i = Abs(x) y = Gather(w, i) }"
 NUMBERING_TASK = """
 import numpy as np
 from pipeline import Encoded, Task
@@ -170,7 +171,10 @@ def test_merging_can_be_turned_off(net):
 
 @pytest.mark.slow
 def test_dynamic_int8_is_merged_only_on_request_since_other_rows_move_its_answers(bert):
-    calls, int8 = [["a cat"], ["the dog ran"], ["x y"]], ["precision=int8", "engine=onnxruntime", "parity.min_cosine=0.9"]
+    calls, int8 = (
+        [["a cat"], ["the dog ran"], ["x y"]],
+        ["precision=int8", "engine=onnxruntime", "parity.min_cosine=0.9"],
+    )
     with opened(bert, *int8) as predictor:
         expected = alone(predictor, calls)
         assert together(predictor, calls) == expected

@@ -35,12 +35,14 @@ def assert_answered(future, ids):
 
 
 def test_a_call_that_finds_a_free_stream_runs_at_once_on_its_own_thread(lookup):
+    def note(_):
+        threads.append(threading.current_thread())
+
     threads = []
-    with lookup("streams=2", "threads=2") as predictor:
-        with watched(predictor, lambda _: threads.append(threading.current_thread())):
-            predictor.predict([1])
-            with busy(predictor, streams=1):
-                predictor.predict([2])
+    with lookup("streams=2", "threads=2") as predictor, watched(predictor, note):
+        predictor.predict([1])
+        with busy(predictor, streams=1):
+            predictor.predict([2])
     assert threads == [threading.current_thread()] * 2
 
 
