@@ -196,4 +196,4 @@ def test_every_task_answers_merged_calls_as_it_does_lone_ones(name):
         with watched(predictor) as seen:
             assert_same(together(predictor, calls), expected)
     assert all(isinstance(table, pa.Table) for table in expected), expected
-    assert max(sizes(seen)) > 2 or predictor.batching.max_rows == 1
+    assert len(seen) < len(calls) or predictor.batching.max_rows == 1
