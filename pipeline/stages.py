@@ -61,7 +61,7 @@ def load(context: RunContext) -> None:
     context.task, model = task.for_run(model, run_facts(context))
     check_group(context.task, given.group)
     context.model = with_task_files(model, context.task.files)
-    context.record.model.update(sha256=context.model.sha256)
+    context.record.model.update(name=context.model.name, sha256=context.model.sha256)
     context.record.task.update(name=context.prepared_task.name if data else context.task.name)
     if digest := context.task.named_files_sha256():
         context.record.data.update(files_sha256=digest)

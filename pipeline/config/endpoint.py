@@ -1,7 +1,9 @@
 """What `engine=endpoint` changes in a config: it has no default model, and in a sweep its options are its own."""
 
+import ipaddress
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,6 +19,14 @@ OPTIONS = ("url", "protocol", "model", "body", "key_env", "connect_timeout_s", "
 def is_endpoint(engine: Any) -> bool:
     """Whether this `engine` section, composed or plain, is the endpoint's."""
     return isinstance(engine, Mapping) and engine.get("_target_") == ENDPOINT
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified
+    except ValueError:
+        return False
 
 
 def keep_options_apart(config: DictConfig, master: DictConfig) -> None:

@@ -124,7 +124,9 @@ class Benchmark(BenchmarkConfig, Job):
     def _conclude(self, context: RunContext, repeats: list[Repeat], rows: int) -> None:
         record, processes = context.record, [_raw_samples(done) for done in repeats]
         write_json(context.folder / SAMPLES_NAME, {"format": SAMPLES_FORMAT, "processes": processes}, indent=None)
-        keep_answers(record, repeats[0].answers)
+        # A server may have failed the request that they come from.
+        if answers := next((done.answers for done in repeats if done.answers), None):
+            keep_answers(record, answers)
         record.engine.update(threads=repeats[0].threads, placement=repeats[0].placement, copies_timed=True)
         record.metrics.update(summarise(repeats, rows))
         is_hosted = record.engine.get("on_this_machine", False)

@@ -1,18 +1,16 @@
 """The stages' part in `engine=endpoint`: what cannot be asked of a server, a first request, and an honest record."""
 
-import ipaddress
 import logging
 from dataclasses import replace
 from typing import Any, cast
-from urllib.parse import urlsplit
 
 import numpy as np
 
 from pipeline.build.endpoint import EndpointBuild, EndpointGraph
-from pipeline.config.endpoint import NO_MODEL
+from pipeline.config.endpoint import NO_MODEL, is_loopback
 from pipeline.engines.base import UNKNOWN, Engine
 from pipeline.engines.endpoint.engine import EndpointEngine
-from pipeline.engines.endpoint.failures import EndpointError
+from pipeline.engines.endpoint.failures import EndpointError, Fault
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.models.model import Arrays
 from pipeline.predictor.context import RunContext
@@ -49,7 +47,7 @@ def meet_server(context: RunContext) -> None:
     record, url = context.record, build.options.url_for(build.protocol)
     record.device.update(resolved=UNKNOWN, name=UNKNOWN, reason="a server does not say")
     record.engine.update(name=build.engine.name, version=UNKNOWN, reason=build.engine_reason, precision=UNKNOWN)
-    record.engine.update(url=url, protocol=str(build.protocol), on_this_machine=_is_loopback(url))
+    record.engine.update(url=url, protocol=str(build.protocol), on_this_machine=is_loopback(url))
     with build.open() as graph:
         try:
             options = replace(build.options, model=graph.client.model)
@@ -79,7 +77,7 @@ def _first_answer(context: RunContext, task: EndpointTask, graph: EndpointGraph)
     # Only a caller's own rows will show which columns such a server takes.
     if context.job.rows_come_later and isinstance(task, EndpointRows) and not (context.data or task.has_model):
         return None
-    rows, refusals = task.probe_rows(context.data), []
+    rows, refusals, breakdowns = task.probe_rows(context.data), [], 0
     encoded = task.encode(rows)
     for position in (position for position in range(len(rows)) if position not in rows.problems):
         namings = task.namings if isinstance(task, EndpointRows) else [[]]
@@ -89,10 +87,15 @@ def _first_answer(context: RunContext, task: EndpointTask, graph: EndpointGraph)
                 return feeds, task.for_probe().infer(graph, feeds)
             except RowError as refusal:
                 refusals.append(str(refusal).rstrip("."))
+                # Each of these has waited through its retries.
+                breakdowns += getattr(refusal.__cause__, "fault", None) is Fault.SERVER
+                if breakdowns > len(namings):
+                    raise ServerError(str(refusal)) from refusal
                 namings.append(namings.pop(0))
     hint = " If it takes other columns, set data.column, or data.inputs.ITS_NAME=YOURS."
     cause = refusals[0] if refusals else rows.problems[0]
-    raise RequestError(f"The server answers none of the first rows: {cause}.{hint * isinstance(task, EndpointRows)}")
+    kind = ServerError if breakdowns else RequestError
+    raise kind(f"The server answers none of the first rows: {cause}.{hint * isinstance(task, EndpointRows)}")
 
 
 def _outline(value: Any) -> Any:
@@ -102,11 +105,3 @@ def _outline(value: Any) -> Any:
     if isinstance(value, list | dict):
         return list(map(_outline, value.values() if isinstance(value, dict) else value))
     return f"{value:.2g}" if isinstance(value, float) else value
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return (address := ipaddress.ip_address(host)).is_loopback or address.is_unspecified
-    except ValueError:
-        return host == "localhost"

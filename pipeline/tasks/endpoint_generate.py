@@ -29,7 +29,7 @@ from pipeline.models.model import Arrays, Model
 from pipeline.tasks.base import RunFacts
 from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.endpoint import EndpointTask, objects
-from pipeline.tasks.endpoint_workload import EndpointWorkload, Exchange, TimedTask
+from pipeline.tasks.endpoint_workload import AS_IT_IS, EndpointWorkload, Exchange, TimedTask
 from pipeline.tasks.generate import OUTPUT_TOKENS, TIMED_BATCHES, TIMED_TOKENS, Generate
 from pipeline.tasks.prompt_template import PromptTemplate
 from pipeline.tasks.prompts import prompt_column, read_prompts, texts_in
@@ -123,7 +123,7 @@ class EndpointGenerate(EndpointTask):
 
     def exchange(self, client: Client, feeds: Arrays) -> Exchange:
         (prompt,), options = feeds["prompts"], self._options
-        prompt = f"{secrets.token_hex(2)} {prompt}" if self._is_timed else prompt
+        prompt = f"{secrets.token_hex(2)} {prompt}" if self._is_timed and AS_IT_IS not in feeds else prompt
         fields = {"max_tokens": options.max_new_tokens, "temperature": options.temperature}
         sent: dict[str, Any] = fields | {"stop": list(options.stop) or None}
         if options.temperature:
@@ -143,7 +143,7 @@ class EndpointGenerate(EndpointTask):
         values = (made.text, reason, made.prompt_tokens, made.completion_tokens)
         answer = {name: objects([v]) for name, v in zip(("prediction", "finish_reason", *COUNTS), values, strict=True)}
         times = token_times(made.chunk_times or [reply.received_s], made.completion_tokens)
-        return Exchange.of({} if self._is_timed else answer, reply, times)
+        return Exchange.of({"prediction": answer["prediction"]} if self._is_timed else answer, reply, times)
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
         counts = {name: pa.array(answer[name].tolist(), pa.int64()) for name in COUNTS}

@@ -14,14 +14,14 @@ from pipeline.data.listing import Wants
 from pipeline.data.rows import Rows, as_names
 from pipeline.engines.endpoint import invocations
 from pipeline.engines.endpoint.client import Client
-from pipeline.engines.endpoint.failures import EndpointError
+from pipeline.engines.endpoint.failures import EndpointError, Fault
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.models.model import Arrays, Model
 from pipeline.speech.built_in import built_in_speech
 from pipeline.tasks.base import RowError, RunFacts
 from pipeline.tasks.batches import Encoded, Positions, RowContent
 from pipeline.tasks.endpoint import EndpointTask, objects
-from pipeline.tasks.endpoint_workload import Exchange
+from pipeline.tasks.endpoint_workload import AS_IT_IS, Exchange
 from pipeline.tasks.file_column import FileColumn
 from pipeline.tasks.result_columns import ALWAYS
 from pipeline.tasks.scoring import ClassScorer, Scorer
@@ -63,6 +63,8 @@ class EndpointRows(EndpointTask):
         #: The server's name for each column. The first choice that it answers is kept.
         self.namings = [list(names)] if data and data.config.inputs else [list(names), usual]
         self.namings = [each for each in self.namings if len(each) == len(names)]
+        if self.known_good and len(self.known_good[0]) == len(names) == 1:
+            self.namings = [list(self.known_good[0])]
         is_media = self.wants() in ("images", "audio") or bool(data and data.media)
         files = [FileColumn(name) for name in self.columns_read if is_media or name in MEDIA.values()]
         self._files = {each.column: each.with_copies(data) if data else each for each in files}
@@ -100,13 +102,18 @@ class EndpointRows(EndpointTask):
         return Encoded(np.array([len(cell) if isinstance(cell, str) else 1 for cell in cells[0]], np.int64), feeds)
 
     def exchange(self, client: Client, feeds: Arrays) -> Exchange:
-        sent = {name: values.tolist() for name, values in feeds.items()}
+        sent = {name: values.tolist() for name, values in feeds.items() if name != AS_IT_IS}
         reply = client.send(invocations.request(client, pa.table({name: _column(v) for name, v in sent.items()})))
         found = reply.value.to_pydict()
         if self.echoed is None:
             is_same = (name for name in found if name in sent and _is_echo(sent[name], found[name]))
             self.echoed = list(is_same)
         found = {name: values for name, values in found.items() if name not in self.echoed} or found
+        # An export that skips bad rows gives them no values, and says why.
+        for row in zip(*(values for name, values in found.items() if name != "error"), strict=True):
+            if all(value is None for value in row):
+                cause = next(filter(None, found.get("error", ())), "it does not say why")
+                raise EndpointError(f"the server gives no value for a row: {cause}", Fault.ROWS)
         if list(found) == [invocations.UNNAMED] and self.name in ALWAYS:
             found = {next(iter(ALWAYS[self.name])): found[invocations.UNNAMED]}
         if self.known_good and found.keys() != self.known_good[1].keys():

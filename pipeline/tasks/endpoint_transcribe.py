@@ -31,16 +31,13 @@ class EndpointTranscribe(EndpointTask, ListeningTask):
     totals = ListeningTask.totals
     obeys = ("language", "timestamps")
 
-    def for_model(self, model: Model) -> tuple[EndpointTask, Model]:
-        return self, model
+    def __init__(self, local: Any, *rest: Any) -> None:
+        super().__init__(local, *rest)
+        self.language, self.timestamps = local.language, local.timestamps
 
     def prepare(self, model: Model, data: Dataset | None) -> None:
         EndpointTask.prepare(self, model, data)
         ListeningTask.prepare(self, model, data)
-
-    def __init__(self, local: Any, *rest: Any) -> None:
-        super().__init__(local, *rest)
-        self.language, self.timestamps = local.language, local.timestamps
 
     def identity(self) -> Any:
         return [self.name, self.language, self.timestamps, self.recordings]

@@ -20,6 +20,9 @@ from pipeline.tasks.workload import TOKEN_CLOCKS
 if TYPE_CHECKING:
     from pipeline.tasks.endpoint import EndpointTask
 
+#: In the inputs of the call whose answer `reproduce` compares: nothing random is to be added.
+AS_IT_IS = ":as_it_is"
+
 
 class Exchange(NamedTuple):
     """One request and its answer. The clocks are `perf_counter_ns`, and leave out encoding and decoding."""
@@ -70,7 +73,7 @@ class EndpointWorkload(FallibleWorkload):
     tokens: int = 1
 
     def checked_call(self, graph: Graph, feeds: Arrays) -> Any:
-        return self.task.infer(graph, feeds)
+        return self.task.infer(graph, feeds | {AS_IT_IS: np.ones(self.batch_size, bool)})
 
     def bind(self, graph: Graph, feeds: Arrays) -> Callable[[], Any]:
         return partial(self.task.infer, graph, feeds)

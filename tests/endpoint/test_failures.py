@@ -1,5 +1,8 @@
 """Predict retries and resumes. A benchmark counts what fails."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from pipeline import RequestError, RunError
@@ -86,6 +89,7 @@ def test_generation_is_timed_by_its_tokens_on_prompts_that_no_cache_holds():
     assert 10 <= metrics.ttft_ms < metrics.latency_p50_ms
     assert metrics.output_tokens_per_s == pytest.approx(3 * metrics.throughput_per_s)
     assert (record.data.prompt_tokens, len(set(prompts))) == (11, 10)
+    assert json.loads(Path("answers.json").read_text())["outputs"] == {"prediction": [["abc"]]}
 
 
 def test_tokens_that_share_a_chunk_are_spread_out():

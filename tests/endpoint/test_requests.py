@@ -48,6 +48,7 @@ def test_embeddings_and_what_the_record_says():
     assert (record.device.resolved, record.engine.precision, record.engine.streams) == ("unknown", "unknown", 3)
     assert (record.engine.served_model, record.build.answers_checked) == ("theirs", False)
     assert not {"threads", "peak_rss_mb"} & {*record.engine, *record.metrics}
+    assert record.model.name == f"{server.url}/v1"
     assert "MiniLM" not in json.dumps(record.to_dict())
 
 
@@ -69,7 +70,7 @@ def test_the_options_of_generate_are_sent():
 
 @pytest.mark.slow
 def test_a_recording_is_sent_whole_and_scored():
-    clip = wav_file(write("clips/a.wav", b""), sound(0))
+    wav_file(clip := write("clips/a.wav", b""), sound(0))
     with scripted({"text": " One two."}) as server:
         data, url = write("rows.csv", "audio,said\nclips/a.wav,one three\n"), f"{server.url}/v1/audio/transcriptions"
         columns, record = send(url, "task.language=en", "data.label=said", data=data)
@@ -92,6 +93,14 @@ def test_invocations_gives_the_servers_columns_and_scores_them():
         columns, record = send(f"{server.url}/invocations", *given, data=data)
     assert list(columns)[3:] == ["prediction", "score", "found"]
     assert (columns["score"], columns["found"], record.metrics.accuracy) == ([0.5, 1], [[], [{"label": "X"}]], 0.5)
+
+
+def test_a_row_that_comes_back_empty_has_failed():
+    def answer(row):
+        return {"prediction": None, "error": "too short"} if row["text"] == "b" else {"prediction": "ok", "error": None}
+
+    with scripted(records_of(answer)) as server, pytest.raises(RequestError, match=r"Row 2 .*too short"):
+        send(f"{server.url}/invocations", data=write("rows.txt", "aa\nb\n"))
 
 
 def test_images_go_as_bytes_and_never_as_paths():
