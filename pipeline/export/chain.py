@@ -52,7 +52,7 @@ class FrozenChain:
         self.folders = {step.name: data / STEPS_FOLDER / step.name for step in self.rules}
         self.steps = {name: Frozen.read(folder) for name, folder in self.folders.items()}
         #: The columns that each step adds, in the order of its results.
-        self.made = {name: _result_fields(name, frozen) for name, frozen in self.steps.items()}
+        self.made = {name: _result_fields(name, frozen, self.skips_errors) for name, frozen in self.steps.items()}
         self.example = self._example()
         files = {column for frozen in self.steps.values() for column in frozen.file_inputs}
         self.file_inputs = tuple(name for name in self.example.column_names if name in files)
@@ -72,7 +72,7 @@ class FrozenChain:
         return pa.table([cells for _, cells in given], schema=pa.schema(field for field, _ in given))
 
 
-def _result_fields(step: str, frozen: Frozen) -> list[pa.Field]:
+def _result_fields(step: str, frozen: Frozen, ends_with_errors: bool) -> list[pa.Field]:
     """A predictor renames a result that is called like its input. Behind the step's name, none clashes."""
     inputs = set(map(plain_name, frozen.inputs.names))
 
@@ -80,7 +80,8 @@ def _result_fields(step: str, frozen: Frozen) -> list[pa.Field]:
         first = name.removesuffix("_output")
         return first if plain_name(first) in inputs else name
 
-    return [field.with_name(f"{step}_{own(field.name)}") for field in frozen.outputs]
+    results = list(frozen.outputs)[: -1 if ends_with_errors else None]
+    return [field.with_name(f"{step}_{own(field.name)}") for field in results]
 
 
 class ChainPredictor:

@@ -30,6 +30,8 @@ def find_options(config: dict[str, Any], engines: Mapping[str, Any], allowed: Ma
     """What can run, given each engine's config section. What the user named and this machine lacks is an error."""
     context = context_with("model", config)
     model, cores = context.model, usable_cores()
+    if model.frozen:
+        raise RequestError(f"{model.name} is an export, which has one build. Tune the model that it came from.")
     made = {name: engines_for(instantiate(section, "engine"))[0] for name, section in engines.items()}
     task = context.prepared_task if context.task.times_whole_rows else context.task
     hints = task.tuning_hints(model, context.data)
