@@ -35,7 +35,9 @@ class Reply:
             found = json.loads(text)
         except ValueError:
             raise ValueError("it is not JSON") from None
-        if isinstance(found, dict) and found.get("error"):
+        if not isinstance(found, dict):
+            raise ValueError("it is not a JSON object")
+        if found.get("error"):
             raise self.error_inside(text)
         return found
 

@@ -1,0 +1,88 @@
+"""Does the client stay out of a server's latency?
+
+    python benchmarks/endpoint.py [--rounds N] [--url URL]
+
+Compares the p50 that engine=endpoint reports with a bare keep-alive client's, in alternating fresh processes that send
+the same sentence. The server is llama.cpp's with MiniLM (`make install-ggml install-model-servers`), unless --url
+names the /embeddings or /invocations of one that runs.
+"""
+
+import argparse
+import json
+import logging
+import statistics
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import pipeline
+from pipeline.jobs.statistics import interval_factor
+from pipeline.sources.hub import HubSource
+from tests.servers import gguf_of, llama_server
+
+SECONDS, WARM_UP = 1.5, 10
+TEXT = "A man is playing a guitar on the street."
+
+# The loop that a user would write, with nothing of ours in the process. It does not even decode the reply.
+BARE = """
+import http.client, statistics, sys, time, urllib.parse
+url, body, seconds, warm_up = urllib.parse.urlsplit(sys.argv[1]), sys.argv[2].encode(), *map(float, sys.argv[3:])
+connection = http.client.HTTPConnection(url.netloc)
+def call():
+    connection.request("POST", url.path, body, {"Content-Type": "application/json"})
+    response = connection.getresponse()
+    assert response.read() and response.status == 200
+for _ in range(int(warm_up)):
+    call()
+samples, end = [], time.perf_counter() + seconds
+while (start := time.perf_counter()) < end:
+    call()
+    samples.append(time.perf_counter() - start)
+print(statistics.median(samples) * 1000)
+"""
+
+
+def against_a_bare_client(url: str, rounds: int, folder: Path) -> None:
+    (folder / "texts.txt").write_text(f"{TEXT}\n")
+    rows = {"dataframe_split": {"columns": ["text"], "data": [[TEXT]]}}
+    body = json.dumps(rows if url.endswith("/invocations") else {"input": [TEXT]})
+
+    def ours() -> float:
+        server = ["engine=endpoint", f"engine.options.url={url}", f"data.path={folder / 'texts.txt'}"]
+        timing = ["job.repeats=1", f"job.duration_s={SECONDS}", f"job.warmup={WARM_UP}"]
+        metrics = pipeline.run([*server, *timing, "tracking=none", f"output_dir={folder}"]).metrics
+        assert not metrics.requests_failed
+        return metrics.latency_p50_ms
+
+    def bare() -> float:
+        return float(subprocess.check_output([sys.executable, "-c", BARE, url, body, str(SECONDS), str(WARM_UP)]))
+
+    pairs = [{side: side() for side in ((ours, bare) if turn % 2 else (bare, ours))} for turn in range(rounds)]
+    ratios = [pair[ours] / pair[bare] for pair in pairs]
+    ratio, factor = statistics.geometric_mean(ratios), interval_factor(ratios) or 1
+    print(
+        f"reported p50 {statistics.median(p[ours] for p in pairs):.2f} ms, "
+        f"bare client {statistics.median(p[bare] for p in pairs):.2f} ms, "
+        f"median difference {statistics.median(p[ours] - p[bare] for p in pairs):+.2f} ms, "
+        f"ratio {ratio:.3f} (95%: {ratio / factor:.3f}-{ratio * factor:.3f}, {rounds} pairs)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--url")
+    flags = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with ExitStack() as stack:
+        if not (url := flags.url):
+            gguf = gguf_of(HubSource(repo="sentence-transformers/all-MiniLM-L6-v2").load().path)
+            url = f"{stack.enter_context(llama_server(gguf, '--embeddings'))}/v1/embeddings"
+        against_a_bare_client(url, flags.rounds, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+
+if __name__ == "__main__":
+    main()
