@@ -8,6 +8,7 @@ from typing import cast
 
 from pipeline.build.builder import prove_it_opens
 from pipeline.build.inputs import InputHints
+from pipeline.config.endpoint import is_endpoint
 from pipeline.config.targets import instantiate
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import DeviceType
@@ -15,8 +16,10 @@ from pipeline.devices.nvidia import TF32_OVERRIDE
 from pipeline.files import user_path
 from pipeline.jobs.base import Job
 from pipeline.models.layout import ADAPTER_CONFIG
+from pipeline.models.model import Format
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
+from pipeline.predictor.exported import exported_build, exported_reference, exported_task
 from pipeline.predictor.reference import check_reference
 from pipeline.predictor.request import builder_for, run_facts, task_for
 from pipeline.records.run import RunRecord, Section, sections
@@ -45,6 +48,8 @@ def load(context: RunContext) -> None:
         if type(source).__module__.startswith("pipeline.") and not waits and not context.config.model.get("assets"):
             source.screen = partial(screen, task, run_facts(context))
     model = source.load()
+    if model.format is Format.FROZEN:
+        task, model = exported_task(context, model)
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
     context.wants = task.wants(model) if task.follows_the_model else context.wants
@@ -74,7 +79,11 @@ def build(context: RunContext, reference: bool = True) -> None:
     earlier = context.job.earlier_int8(context)
     builder = builder_for(context, context.hints, earlier_int8=earlier, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
-    context.build = built = task.for_build(builder.with_graphs(task.kind, task.graphs(model)).build(model))
+    if model.frozen and not is_endpoint(context.config.engine):
+        built = exported_build(context)
+    else:
+        built = builder.with_graphs(task.kind, task.graphs(model)).build(model)
+    context.build = built = task.for_build(built)
     if built.engine.is_remote:
         from pipeline.predictor.server import meet_server
 
@@ -99,7 +108,8 @@ def _check_build(context: RunContext, reference: bool) -> None:
     if built.device.facts.software:
         log.warning("%s is a software adapter, so these timings say nothing about a GPU.", built.device.name)
     record.build.update(sections(built.notes), cache_hit=built.cache_hit)
-    record.build.update(reference=sections(check_reference(context, reference)))
+    checked = exported_reference(context.model) if context.model.frozen else check_reference(context, reference)
+    record.build.update(reference=sections(checked))
     if verdict := built.verdict():
         record.build.update(parity=Section(verdict))
     if quality := built.quality:

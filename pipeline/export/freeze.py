@@ -16,11 +16,11 @@ from pipeline.config.schema import DataConfig, ParityConfig
 from pipeline.data.memory import TableDataset
 from pipeline.engines.onnxruntime.providers import to_dispatches
 from pipeline.errors import RequestError, UnsupportedError
+from pipeline.export.example_rows import example_for
 from pipeline.export.frozen import Frozen
 from pipeline.export.thaw import opened
 from pipeline.files import explaining_full_disk, user_path
 from pipeline.frozen.answers import answers_of, machine_of, repeated
-from pipeline.frozen.examples import example_for
 from pipeline.frozen.manifest import write_manifest
 from pipeline.frozen.packages import OF_ENGINES, packages_of
 from pipeline.frozen.stored import StoredBuild

@@ -34,7 +34,7 @@ MODULES = {
     "speech.ctc": ("Ctc",),
     "speech.voice": ("Voice",),
     "speech.whisper": ("Whisper",),
-    "tasks.pixels": ("ByTransformers", "ResizeAndCrop", "ResizeWithin", "TimmCrop"),
+    "tasks.pixels": ("ByTransformers", "ResizeAndCrop", "ResizeToPatches", "ResizeWithin", "TimmCrop"),
     "tasks.tokenizer": ("TokenizerFacts",),
 }
 CLASSES = {name: f"pipeline.{module}:{name}" for module, names in MODULES.items() for name in names}

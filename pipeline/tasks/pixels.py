@@ -20,9 +20,10 @@ from pipeline.models.model import Model
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-RECIPE_VERSION = 2
+RECIPE_VERSION = 3
 PROBE_SIZES = ((501, 334), (333, 640), (97, 120), (1301, 250), (64, 64), (7, 9))
 RESIZE_AS_DETR = ("DetrImage", "ConditionalDetrImage", "DeformableDetrImage")
+YOLOS_PATCH = 16
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "config.json")
 
 
@@ -85,6 +86,19 @@ class ResizeWithin(ResizeAndCrop):
         return sides if width < height else sides[::-1]
 
 
+class ResizeToPatches(ResizeWithin):
+    """YOLOS's resize, which cuts each side to whole patches."""
+
+    def _resized(self, width: int, height: int) -> Sequence[int]:
+        assert isinstance(self.size, int)
+        short, long = sorted((width, height))
+        exact = self.longest * short / long if long / short * self.size > self.longest else self.size
+        sides = (round(exact), int(exact * long / short))
+        # Only a wide image that already has the right height is left as it is.
+        sides = sides if width < height else (width, height) if round(exact) == height else sides[::-1]
+        return [side - side % YOLOS_PATCH for side in sides]
+
+
 @dataclass(frozen=True)
 class ByTransformers:
     folder: Path
@@ -99,7 +113,7 @@ class ByTransformers:
 
 
 Preprocessor = ResizeAndCrop | ByTransformers
-RECIPES: dict[str, Any] = {kind.__name__: kind for kind in (ResizeAndCrop, TimmCrop, ResizeWithin)}
+RECIPES: dict[str, Any] = {kind.__name__: kind for kind in (ResizeAndCrop, TimmCrop, ResizeWithin, ResizeToPatches)}
 
 
 def preprocessor_for(folder: Path, channels: int = 3) -> Preprocessor:
@@ -158,7 +172,8 @@ def _guess(processor: Any, channels: int) -> ResizeAndCrop:
     if type(processor).__name__ == "TimmProcessor":
         return _guess_for_timm(**processor.settings)
     longest = processor.size.get("longest_edge")
-    if longest and not type(processor).__name__.startswith(RESIZE_AS_DETR):
+    within = ResizeToPatches if type(processor).__name__.startswith("YolosImage") else ResizeWithin
+    if longest and not type(processor).__name__.startswith((*RESIZE_AS_DETR, "YolosImage")):
         raise ValueError("A limit on the longer side may act only on images that are thinner than any probe.")
     size, crop = processor.size.get("shortest_edge") or [processor.size["width"], processor.size["height"]], None
     if isinstance(size, int) and getattr(processor, "crop_pct", None):
@@ -169,7 +184,7 @@ def _guess(processor: Any, channels: int) -> ResizeAndCrop:
     mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     scale, shift = factor / np.broadcast_to(deviation, channels), -np.broadcast_to(mean, channels) / deviation
     settings = (size, crop, int(processor.resample), scale.tolist(), shift.tolist())
-    return ResizeWithin(*settings, longest) if longest else ResizeAndCrop(*settings)
+    return within(*settings, longest) if longest else ResizeAndCrop(*settings)
 
 
 def _guess_for_timm(

@@ -1,12 +1,16 @@
+import shutil
+
 import mlflow
 import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 
-from pipeline import GraphBuilder, RequestError
+from pipeline import GraphBuilder, Predictor, RequestError
 from pipeline.sources.mlflow import MlflowSource
-from tests.makers import WEIGHT, affine_onnx, mlp
+from tests.frozen_builds import frozen
+from tests.makers import WEIGHT, affine_onnx, mlp, write
 
 X = np.ones((2, 4), np.float32)
 # Left to itself, MLflow works out the requirements by loading the model in a subprocess.
@@ -49,3 +53,28 @@ def test_the_pytorch_flavour(store):
         answer(store, pickled.model_uri)
     for got in (answer(store, exported.model_uri), answer(store, pickled.model_uri, trust=True)):
         np.testing.assert_allclose(got, module(torch.from_numpy(X)).detach(), atol=1e-6)
+
+
+def registered(folder, name):
+    with mlflow.start_run() as run:
+        mlflow.log_artifacts(folder, "model")
+    (client := mlflow.MlflowClient()).create_registered_model(name)
+    client.create_model_version(name, f"{run.info.artifact_uri}/model", run.info.run_id)
+    return ["model=mlflow", f"model.uri=models:/{name}/1", "device=cpu", "stages.build.reference=false"]
+
+
+def test_an_export_runs_from_the_registry(store, net):
+    frozen(net, to="export/data")
+    write("export/MLmodel", "flavors: {python_function: {data: data}}")
+    with Predictor.open([*registered("export", "export"), f"tracking.uri={store}"]) as predictor:
+        np.testing.assert_allclose(predictor.predict(X)["y"].to_pylist(), X @ WEIGHT, rtol=1e-6)
+
+
+def test_what_the_first_release_registered_still_loads(store, sentiment):
+    """It stored a model's own files beside a manifest, where it did not use the onnx flavour."""
+    manifest = mlflow.models.Model(metadata={"engine": "torch"})
+    manifest.add_flavor("inference_pipeline", data=".").save(shutil.copytree(sentiment, "old") + "/MLmodel")
+    with Predictor.open([*registered("old", "old"), f"tracking.uri={store}", "engine=torch"]) as predictor:
+        (ours,) = predictor.predict(["a cat"]).to_pylist()
+    (theirs,) = transformers.pipeline("text-classification", str(sentiment), device="cpu")("a cat")
+    assert (ours["prediction"], ours["score"]) == (theirs["label"], pytest.approx(theirs["score"], abs=1e-5))

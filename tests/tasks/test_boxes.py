@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import example, given, strategies as st
 
 from pipeline import RequestError
 from pipeline.config.schema import DataConfig, ParityConfig
@@ -14,7 +14,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.tasks.box_scores import BoxScorer
 from pipeline.tasks.boxes import DECODINGS
 from pipeline.tasks.detect_objects import DetectObjects
-from pipeline.tasks.pixels import ResizeWithin
+from pipeline.tasks.pixels import ResizeToPatches, ResizeWithin
 
 CAT, DOG, NOTHING = [9, 0, 0], [0, 9, 0], [0, 0, 9]
 LEFT, RIGHT = [0.25, 0.5, 0.2, 0.2], [0.75, 0.5, 0.2, 0.2]
@@ -60,6 +60,17 @@ def test_the_resize_is_transformers(width, height, limits):
 
     ours = ResizeWithin(limits[0], None, 2, [1], [0], limits[1])._resized(width, height)
     assert tuple(ours)[::-1] == get_size_with_aspect_ratio((height, width), *limits)
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000), st.sampled_from([(800, 1333), (512, 864), (800, 800)]))
+@example(1000, 800, (800, 1333))
+@example(800, 1000, (800, 1333))
+@example(1333, 500, (800, 1333))
+def test_the_resize_of_yolos_is_transformers(width, height, limits):
+    from transformers.models.yolos.image_processing_pil_yolos import get_size_with_aspect_ratio_yolos
+
+    ours = ResizeToPatches(limits[0], None, 2, [1], [0], limits[1])._resized(width, height)
+    assert tuple(ours)[::-1] == get_size_with_aspect_ratio_yolos((height, width), *limits)
 
 
 def labelled(*cells):

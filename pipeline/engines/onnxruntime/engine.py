@@ -51,6 +51,11 @@ from pipeline.speech.whisper import Whisper
 # On the CPU these kernels take longer than the Add and the operator that they replace: a tenth of an encoder's time.
 SLOWER_ON_CPU = ("SkipLayerNormFusion", "BiasGeluFusion")
 PROBE_TIMEOUT_S = 60
+#: The ONNX graph y = Relu(x) on float[1,2], as bytes, since an exported model goes without the onnx package.
+RELU = bytes.fromhex(
+    "08083a410a0e0a0178120179220452656c753a00120570726f62655a130a0178120e0a0c080112080a0208010a0208026213"
+    "0a0179120e0a0c080112080a0208010a02080242040a001011"
+)
 NOT_FOR_A_PROBE = ("enable_cuda_graph", "trt_engine_cache", "trt_profile", "ModelCacheDirectory")
 
 
@@ -212,15 +217,11 @@ class OnnxRuntimeEngine(Engine):
 
     def _compute_on(self, device: Device) -> None:
         """Run a tiny graph, since a provider can be listed, and even start, with a driver that computes nothing."""
-        import onnx.parser
-
-        text = '<ir_version: 8, opset_import: ["": 17]> probe (float[1,2] x) => (float[1,2] y) { y = Relu(x) }'
         plain = []
         for each in ep.to_dispatches(self.providers):
             options = {key: value for key, value in each.options.items() if not key.startswith(NOT_FOR_A_PROBE)}
             plain.append(replace(each, options=options))
-        model = onnx.parser.parse_model(text).SerializeToString()
-        runtime = OnnxRuntimeEngine(providers=plain)._start(model, Target(device, "fp32", threads=1))
+        runtime = OnnxRuntimeEngine(providers=plain)._start(RELU, Target(device, "fp32", threads=1))
         if runtime.run(None, {"x": np.array([[-1, 2]], np.float32)})[0].tolist() != [[0, 2]]:
             raise RunError("it gives a wrong answer")
 

@@ -16,8 +16,10 @@ from pipeline.files import user_path
 from pipeline.jobs.chain.check_columns import ChainColumns, ExpectedData
 from pipeline.models.language import config_of
 from pipeline.models.layout import ADAPTER_CONFIG
+from pipeline.models.model import Format
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
 from pipeline.predictor.context import RunContext
+from pipeline.predictor.exported import exported_task
 from pipeline.predictor.request import builder_for, run_facts, task_for
 from pipeline.records.run import RunRecord, sections
 from pipeline.sources.base import Source
@@ -73,6 +75,8 @@ def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None
     if isinstance(source, Source):
         source.task_files = (*task.files, ADAPTER_CONFIG)
     model = source.load()
+    if model.format is Format.FROZEN:
+        task, model = exported_task(context, model)
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
     # What a task makes of a column may depend on its type. A user's task may look at its values.

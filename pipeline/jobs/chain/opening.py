@@ -16,7 +16,9 @@ from pipeline.jobs.chain.check import check_chain
 from pipeline.jobs.chain.folder import ChainFolder
 from pipeline.jobs.chain.step import Chain
 from pipeline.jobs.predict.job import Predict, list_input_files
+from pipeline.models.model import Format
 from pipeline.predictor.context import RunContext
+from pipeline.predictor.exported import exported_wants
 from pipeline.predictor.request import task_for
 from pipeline.process.child import Findings, tell_parent
 from pipeline.records.run import RunRecord, Section, sections
@@ -55,5 +57,6 @@ def _open(settings: DataConfig, step: Step, config: Section) -> Dataset:
         task = task_for(RunContext(sections(step.config), RunRecord()))
         wants = task.wants()
         if task.follows_the_model and listing.depends_on_task:
-            wants = task.wants(instantiate(step.config["model"], "model").load())
+            model = instantiate(step.config["model"], "model").load()
+            wants = exported_wants(model) if model.format is Format.FROZEN else task.wants(model)
     return Dataset(settings, wants, listing)

@@ -6,6 +6,7 @@ from typing import Any, cast
 from pipeline.build.build import Build
 from pipeline.cache.store import cached_fact, key_of
 from pipeline.config.bundled import bundled_options, task_keys
+from pipeline.config.endpoint import is_endpoint
 from pipeline.config.old_names import SHARED_OPTIONS
 from pipeline.config.rules import typed_values
 from pipeline.config.schema import ParityConfig
@@ -22,7 +23,7 @@ from pipeline.frozen.manifest import check_files, read_manifest
 from pipeline.frozen.stored import StoredBuild
 from pipeline.models.model import Model
 from pipeline.predictor.context import RunContext
-from pipeline.tasks.base import Task
+from pipeline.predictor.request import task_for
 
 #: The keys of `data` that belong to the model, and those that choose among the data's columns.
 OF_THE_MODEL, OF_COLUMNS = ("shapes", "dtypes", "gaps_as_nan"), ("column", "inputs", "group")
@@ -32,18 +33,22 @@ def exported_wants(found: Model) -> Wants:
     return StoredBuild.read(found.path).task_class.wants()
 
 
-def exported_task(context: RunContext, found: Model) -> tuple[Task, Model]:
+def exported_task(context: RunContext, found: Model) -> tuple[Any, Model]:
     """The task and the source of the export that a source has `found`. The context takes on its settings."""
     check_files(found.path)
     stored, config = StoredBuild.read(found.path), context.config
     if config.model.get("assets"):
         raise _fixed(found, "model.assets", "its own tokenizer and settings")
-    task = stored.make_task(_task_changes(context, stored, found))
+    task: Any = stored.make_task(_task_changes(context, stored, found))
     context.wants = task.wants()
+    if is_endpoint(config.engine):
+        # The export is the local model that a server is held to.
+        own, task = task, task_for(context)
+        task.asked, task.follows_the_model = own, False
+    elif stored.batch_size and config.batch_size == "auto" and not context.job.exact_batches:
+        config["batch_size"] = stored.batch_size
     if not config.seed and not _is_given(context, "seed"):
         config["seed"] = stored.seed
-    if stored.batch_size and config.batch_size == "auto" and not context.job.exact_batches:
-        config["batch_size"] = stored.batch_size
     _take_data_settings(context, stored)
     return task, replace(stored.model, name=found.name, source=found.source, revision=found.revision)
 
