@@ -93,7 +93,7 @@ class Connection:
 
 
 def _read(response: HTTPResponse) -> list[tuple[float, bytes]]:
-    pieces, size = [], 0
+    pieces, size = list[tuple[float, bytes]](), 0
     while size + (response.length or 0) <= LARGEST_REPLY:
         if not (piece := response.read1(PIECE)):
             if response.length:

@@ -48,7 +48,7 @@ def _read(reply: Reply) -> Generated:
     if reply.headers.get_content_type() != "text/event-stream":
         reply.json()
         raise ValueError("it is not a stream of events")
-    texts, times, reason, usage = [], [], None, {}
+    texts, times, reason, usage = [], [], None, dict[str, Any]()
     for event in events(reply.pieces):
         if event.is_error:
             raise reply.error_inside(event.data)

@@ -162,10 +162,11 @@ def test_the_deadline_holds_for_the_whole_reply(reply):
 
 def test_a_late_reply_is_never_taken_for_the_next_request():
     gave_up = threading.Event()
-    with scripted(lambda _: gave_up.wait() and vectors([[9]]), GOOD) as server, client(server, timeout_s=0.3) as ours:
+    with scripted(lambda _: gave_up.wait() and vectors([[9]]), GOOD) as server, client(server, timeout_s=0.05) as ours:
         failure(ours, EndpointError)
         wait_until(lambda: server.requests)
         gave_up.set()
+        vars(ours.options)["timeout_s"] = 60
         assert embed(ours) == [[1, 2]]
 
 

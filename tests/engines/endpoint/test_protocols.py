@@ -6,6 +6,9 @@ import email
 import itertools
 import json
 import struct
+import threading
+import time
+from http.client import HTTPResponse
 
 import pyarrow as pa
 import pytest
@@ -113,10 +116,20 @@ def test_counts_that_the_server_lacks_are_not_made_up(usage):
     assert seen.json == {"model": "m", "prompt": [1, 5], "stream": True}
 
 
-def test_a_chunk_is_clocked_when_it_arrives():
-    first, *rest = chunks(["a", "b"])
-    found, _ = chat(Stream([first, 0.3, *rest]))
-    assert found.chunk_times[1] - found.chunk_times[0] > 0.01
+def test_a_chunk_is_clocked_when_it_arrives(monkeypatch):
+    reads, between, read = threading.Semaphore(0), [], HTTPResponse.read1
+    monkeypatch.setattr(HTTPResponse, "read1", lambda *arguments: reads.release() or read(*arguments))
+
+    def in_two_parts():
+        first, *rest = chunks(["a", "b"])
+        yield first
+        # The client has taken the first chunk once it asks for more.
+        if reads.acquire(timeout=60) and reads.acquire(timeout=60):
+            between.append(time.perf_counter())
+        yield from rest
+
+    first, second = chat(Stream(in_two_parts()))[0].chunk_times
+    assert first < between[0] < second
 
 
 WORD, END, DONE = chunks(["a"])
