@@ -2,10 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pipeline.config.bundled import bundled_options
+from pipeline.config.endpoint import is_loopback
+from pipeline.config.settings import leaves
 from pipeline.errors import RequestError
 from pipeline.sources.python import TINY
 
@@ -15,14 +17,22 @@ log = logging.getLogger(__name__)
 WRITES_FILES = re.compile(r"path|folder|prefix|dump|debug|context|(?<!pro)file|dir(?!ect(?!ory))", re.IGNORECASE)
 #: Stored text is never resolved here. This kind would read the environment wherever the new run's config was.
 RESOLVER_CALL = re.compile(r"\$\{[^}]*:")
+SERVER_URL = re.compile(r"(steps\.[^.]+\.)?engine(_options)?\..*\.url")
 
 
-def require_harmless(config: Mapping[str, Any]) -> None:
+def require_harmless(config: Mapping[str, Any], given: Collection[str] = ()) -> None:
+    """`given` are the keys that the command sets anew."""
     if risks := list(_risks(config, ())):
         raise RequestError(
             f"The stored config can run code or read your environment: {'; '.join(risks)}. "
             "If you trust whoever wrote it, add --trust."
         )
+    for key, value in leaves(config):
+        if SERVER_URL.fullmatch(key) and value and key not in given and not is_loopback(str(value)):
+            raise RequestError(
+                f"The stored config would send your rows and any key to {value}. "
+                f"If you mean that, give it again as {key}=URL, or add --trust."
+            )
 
 
 def _risks(value: Any, path: tuple[str, ...]) -> Iterator[str]:

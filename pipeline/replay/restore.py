@@ -72,12 +72,12 @@ def restore(run: RunRecord, launch: Launch, trust: bool, check_digests: bool = T
         raise RequestError(f"Run {run.id} has no whole config. Restore its result.json.")
     experiment, output = stored["tracking"].get("experiment"), stored["job"].get("output")
     stored = _without_places(pinned(_with_its_task(_migrated(stored, run), run), run))
+    given = {key_in(text) for text in launch.overrides}
     if trust:
         launch.helpers.import_paths = [*launch.helpers.import_paths, run.environment.get("working_dir", "")]
     else:
-        require_harmless(stored)
+        require_harmless(stored, given)
     stored = with_paths(stored, _finder(Path(run.environment.get("working_dir", ""))))
-    given = {key_in(text) for text in launch.overrides}
     config = _merged({key: ours[key] for key in SWAPPABLE_GROUPS if key in given}, stored, launch)
     config |= {key: ours[key] for key in PLACES}
     if ours["tracking"]["experiment"] == TrackingConfig.experiment and isinstance(experiment, str) and experiment:

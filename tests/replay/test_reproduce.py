@@ -1,3 +1,4 @@
+import functools
 import shutil
 import time
 from pathlib import Path
@@ -7,8 +8,10 @@ import pytest
 
 import pipeline
 from pipeline.build.parity import compare
+from pipeline.errors import RequestError
 from pipeline.records.run import sections
 from pipeline.replay.agreement import _rows
+from pipeline.replay.guard import require_harmless
 from pipeline.replay.restore import Restored
 from pipeline.runs.supervisor import RunRequest
 from tests.makers import BRIEF, STORED, WEIGHT, affine_onnx, mlflow_runs, records, save_onnx
@@ -111,6 +114,17 @@ def test_a_stored_config_does_not_choose_where_files_go(command, old, tmp_path):
     command("reproduce", "run", "tracking=none", "--trust")
     assert [record.status for record in records()] == ["finished"]
     assert not list(theirs.iterdir())
+
+
+@pytest.mark.parametrize("key", ["engine.options.url", "engine_options.endpoint.url", "steps.a.engine.options.url"])
+def test_a_stored_config_names_no_other_host_without_trust(key):
+    def stored(url):
+        return functools.reduce(lambda value, name: {name: value}, reversed(key.split(".")), url)
+
+    with pytest.raises(RequestError, match=f"give it again as {key}=URL"):
+        require_harmless(stored("https://example.invalid/v1"))
+    require_harmless(stored("https://example.invalid/v1"), {key})
+    require_harmless(stored("http://127.0.0.1:1/v1"))
 
 
 def test_predictions_land_in_the_runs_folder_when_the_second_turns(tmp_path):
