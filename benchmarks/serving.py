@@ -179,8 +179,10 @@ def installed_mb(model: Path, *options: str) -> tuple[float, str]:
     """The size of a fresh environment with the model's requirements, and the torch that it got."""
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, folder], check=True)
-        install = ["uv", "pip", "install", "--quiet", "--python", folder, "-r", "requirements.txt", *options]
-        subprocess.run(install, check=True, cwd=model)
+        # MLflow pins the build of torch that is installed here, such as 2.13.0+cpu.
+        pins = re.sub(r"(?m)\+\w+$", "", (model / "requirements.txt").read_text())
+        install = ["uv", "pip", "install", "--quiet", "--python", folder, "-r", "-", *options]
+        subprocess.run(install, input=pins, text=True, check=True)
         packages = next(Path(folder).glob("lib/python*/site-packages"))
         torch = next(
             (found.name.removesuffix(".dist-info") for found in packages.glob("torch-*.dist-info")), "no torch"
