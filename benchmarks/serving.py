@@ -1,8 +1,9 @@
 """The exported MiniLM against MLflow's sentence-transformers flavour, both under `mlflow models serve`.
 
-    python benchmarks/serving.py DATA [--only speed|size] [--rounds N] [--seconds S] [--models FOLDER]
+    python benchmarks/serving.py DATA [--only speed|size] [--rounds N] [--seconds S] [--keep FOLDER]
 
-DATA holds stsb/sentences.csv (a column `text`). `size` needs uv, and downloads torch's CUDA wheels, about 3 GB.
+DATA holds stsb/sentences.csv (a column `text`). It needs uv: each model is served from a fresh environment with its own
+requirements, and the CPU build of torch. `size` also installs the CUDA build, which downloads about 3 GB.
 """
 
 import argparse
@@ -33,7 +34,7 @@ import pipeline
 from pipeline.devices.cpu import cpu_name, usable_cores
 from pipeline.process.program import Program
 
-CLIENTS, WARM_UP_S, COMPARED_TEXTS = 16, 1, 64
+CLIENTS, COMPARED_TEXTS = 16, 64
 SAVE_FLAVOUR = """
 import sys, mlflow.sentence_transformers, sentence_transformers
 model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
@@ -41,30 +42,55 @@ mlflow.sentence_transformers.save_model(model, sys.argv[1])
 """
 # Each server runs on its own defaults, and the export on the code that it carries.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY", "OMP_NUM_THREADS", "PYTHONPATH")
+# uv compiles no bytecode, so a server's first start must.
+UNSET += ("PYTHONDONTWRITEBYTECODE",)
 
 
 class Side(NamedTuple):
     name: str
-    folder: str
+    model: str
+    #: The model whose requirements it is served with. With None, this script's own environment.
+    environment: str | None
     #: The least cosine between one of its vectors and the flavour's.
     min_cosine: float = 0.99999
-    threads: str | None = None
+    variables: tuple[tuple[str, str], ...] = ()
 
 
-FLAVOUR = Side("The flavour", "flavour")
-EXPORTS = [Side("Export, fp32", "fp32"), Side("Export, int8", "int8", 0.95)]
-# MLflow calls a model from several threads, so torch's own may be in each other's way.
-SIDES = [FLAVOUR, Side("The flavour, OMP_NUM_THREADS=1", "flavour", threads="1"), *EXPORTS]
+def configured(**model_config: object) -> tuple[tuple[str, str], ...]:
+    return (("SERVING_MODEL_CONFIG", json.dumps(model_config)),)
+
+
+FLAVOUR = Side("The flavour", "flavour", "flavour")
+EXPORT, INT8 = Side("Export, fp32", "fp32", "fp32"), Side("Export, int8", "int8", "fp32", 0.95)
+# The export asks only for mlflow-skinny, whose command starts sooner.
+STARTED = [FLAVOUR, EXPORT, INT8, EXPORT._replace(name="Export, fp32, beside all of MLflow", environment=None)]
+LOADED = [
+    FLAVOUR,
+    # MLflow calls a model from several threads, so torch's own may be in each other's way.
+    FLAVOUR._replace(name="The flavour, OMP_NUM_THREADS=1", variables=(("OMP_NUM_THREADS", "1"),)),
+    EXPORT,
+    EXPORT._replace(name="Export, fp32, a stream for each core", variables=configured(streams=usable_cores())),
+    INT8,
+    INT8._replace(name="Export, int8, merge_calls", variables=configured(merge_calls=True)),
+]
 
 
 def save_models(models: Path, sentences: Path) -> None:
-    if not (models / FLAVOUR.folder).exists():
-        subprocess.run([sys.executable, "-c", SAVE_FLAVOUR, models / FLAVOUR.folder], check=True)
-    for precision in (side.folder for side in EXPORTS if not (models / side.folder).exists()):
+    if not (models / FLAVOUR.model).exists():
+        subprocess.run([sys.executable, "-c", SAVE_FLAVOUR, models / FLAVOUR.model], check=True)
+    for precision in (side.model for side in (EXPORT, INT8) if not (models / side.model).exists()):
         overrides = ["model=minilm", "engine=onnxruntime", "device=cpu", f"precision={precision}", "tracking=none"]
         overrides += [f"data.path={sentences}", "job.repeats=1", "job.duration_s=0.1", f"output_dir={models / 'runs'}"]
         run = pipeline.run(overrides).folder
         subprocess.run([sys.executable, "-m", "pipeline", "export", run, "--to", models / precision], check=True)
+
+
+def install(model: Path, folder: Path, *options: str) -> None:
+    subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, folder], check=True)
+    # MLflow pins the build of torch that is installed here, such as 2.13.0+cpu.
+    pins = re.sub(r"(?m)\+\w+$", "", (model / "requirements.txt").read_text())
+    command = ["uv", "pip", "install", "--quiet", "--python", folder, "-r", "-", *options]
+    subprocess.run(command, input=pins, text=True, check=True)
 
 
 def request_for(text: str) -> bytes:
@@ -99,9 +125,9 @@ def served(side: Side, models: Path) -> Iterator[tuple[int, float]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     env = {name: value for name, value in os.environ.items() if name not in UNSET}
-    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
-    env |= {"OMP_NUM_THREADS": side.threads} if side.threads else {}
-    command = ["mlflow", "models", "serve", "-m", models / side.folder, "--env-manager", "local", "-p", port]
+    programs = models / f"{side.environment}.env/bin" if side.environment else Path(sys.executable).parent
+    env |= {"PATH": os.pathsep.join([str(programs), env["PATH"]]), **dict(side.variables)}
+    command = [programs / "mlflow", "models", "serve", "-m", models / side.model, "--env-manager", "local", "-p", port]
     start = time.perf_counter()
     with (models / "server.log").open("ab") as log, Program(command, log, env=env, cwd=models) as server:
         try:
@@ -128,7 +154,7 @@ def load(port: int, requests: list[bytes], seconds: float) -> tuple[float, float
 
 
 def vectors(port: int, requests: list[bytes]) -> np.ndarray:
-    """Of unit length, and asked for under load, so that they come from merged batches."""
+    """Of unit length, and asked for under load, so that they come from merged batches. It also warms the server up."""
     replies = asyncio.run(send(port, enumerate(requests), CLIENTS))
     rows = [json.loads(replies[number][1])["predictions"][0] for number in range(len(requests))]
     found = np.array([row["embedding"] if isinstance(row, dict) else row for row in rows])
@@ -140,71 +166,55 @@ def ratio(above: list[float], below: list[float]) -> str:
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def measure_speed(models: Path, sentences: Path, rounds: int, seconds: float) -> None:
+def in_turns(sides: list[Side], rounds: int) -> list[Side]:
+    return [side for turn in range(rounds) for side in sides[:: -1 if turn % 2 else 1]]
+
+
+def measure_load(models: Path, sentences: Path, rounds: int, seconds: float) -> None:
     with sentences.open(newline="", encoding="utf-8") as file:
         requests = [request_for(row["text"]) for row in csv.DictReader(file)]
-    # The file is sorted by genre, and its first sentences are its shortest.
     random.Random(0).shuffle(requests)
-    starts, loads, ports = defaultdict(list), defaultdict(list), {}
+    loads = defaultdict(list)
     with ExitStack() as servers:
-        for turn in range(rounds):
-            for side in [FLAVOUR, *EXPORTS][:: -1 if turn % 2 else 1]:
-                with ExitStack() as server:
-                    ports[side], taken = server.enter_context(served(side, models))
-                    starts[side].append(taken)
-                    if turn == rounds - 1:
-                        servers.push(server.pop_all())
-        ports |= {side: servers.enter_context(served(side, models))[0] for side in SIDES if side not in ports}
-        found = {side: vectors(ports[side], requests[:COMPARED_TEXTS]) for side in SIDES}
-        cosines = {side: (found[side] * found[FLAVOUR]).sum(axis=1).min() for side in SIDES}
-        if wrong := [f"{side.name}: {cosines[side]}" for side in SIDES if not cosines[side] >= side.min_cosine]:
+        ports = {side: servers.enter_context(served(side, models))[0] for side in LOADED}
+        found = {side: vectors(ports[side], requests[:COMPARED_TEXTS]) for side in LOADED}
+        cosines = {side: (found[side] * found[FLAVOUR]).sum(axis=1).min() for side in LOADED}
+        if wrong := [f"{side.name}: {cosines[side]}" for side in LOADED if not cosines[side] >= side.min_cosine]:
             sys.exit(f"The vectors are not the flavour's. Least cosine of {', '.join(wrong)}")
-        for turn in range(rounds):
-            for side in SIDES[:: -1 if turn % 2 else 1]:
-                load(ports[side], requests, WARM_UP_S)
-                loads[side].append(load(ports[side], requests, seconds))
-    print(
-        "| Served | Requests a second | Ratio | p50, p99 | First answer | Sooner | Least cosine |\n" + "|---" * 7 + "|"
-    )
-    for side in SIDES:
+        for side in in_turns(LOADED, rounds):
+            loads[side].append(load(ports[side], requests, seconds))
+    print("\n| Served | Requests a second | Ratio | p50, p99 | Least cosine |\n|---|---|---|---|---|")
+    for side in LOADED:
         rate, p50, p99 = np.median(loads[side], axis=0)
-        faster = ratio(*([each[0] for each in loads[one]] for one in (side, FLAVOUR))) if side != FLAVOUR else ""
-        first = f"{statistics.median(starts[side]):.1f} s" if starts[side] else ""
-        sooner = ratio(starts[FLAVOUR], starts[side]) if side in EXPORTS else ""
-        cells = [side.name, f"{rate:.0f}", faster, f"{p50:.0f}, {p99:.0f} ms", first, sooner, f"{cosines[side]:.6f}"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        faster = ratio(*([each[0] for each in loads[one]] for one in (side, FLAVOUR)))
+        print(f"| {side.name} | {rate:.0f} | {faster} | {p50:.0f}, {p99:.0f} ms | {cosines[side]:.6f} |", flush=True)
 
 
-def installed_mb(model: Path, *options: str) -> tuple[float, str]:
-    """The size of a fresh environment with the model's requirements, and the torch that it got."""
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, folder], check=True)
-        # MLflow pins the build of torch that is installed here, such as 2.13.0+cpu.
-        pins = re.sub(r"(?m)\+\w+$", "", (model / "requirements.txt").read_text())
-        install = ["uv", "pip", "install", "--quiet", "--python", folder, "-r", "-", *options]
-        subprocess.run(install, input=pins, text=True, check=True)
-        packages = next(Path(folder).glob("lib/python*/site-packages"))
-        torch = next(
-            (found.name.removesuffix(".dist-info") for found in packages.glob("torch-*.dist-info")), "no torch"
-        )
-        return megabytes(packages), torch
+def measure_start(models: Path, rounds: int) -> None:
+    """It follows the load, which has left each environment's bytecode and files in their caches."""
+    starts = defaultdict(list)
+    for side in in_turns(STARTED, rounds):
+        with served(side, models) as (_, seconds):
+            starts[side].append(seconds)
+    print("\n| Served | First answer | Sooner |\n|---|---|---|")
+    for side, seconds in starts.items():
+        print(f"| {side.name} | {statistics.median(seconds):.1f} s | {ratio(starts[FLAVOUR], seconds)} |", flush=True)
 
 
 def megabytes(folder: Path) -> float:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file() and not file.is_symlink()) / 1e6
+    files = (file for file in folder.rglob("*") if file.is_file() and not file.is_symlink() and file.suffix != ".pyc")
+    return sum(file.stat().st_size for file in files) / 1e6
 
 
-def measure_size(models: Path, cpu_wheels: str | None) -> None:
-    export, flavour = models / EXPORTS[0].folder, models / FLAVOUR.folder
-    cpu_torch = ["--find-links", cpu_wheels] if cpu_wheels else ["--torch-backend", "cpu"]
-    print("| Requirements of | With | Installed | The export's share | The model's folder |\n" + "|---" * 5 + "|")
-    ours, torch = installed_mb(export)
-    print(f"| The export | {torch} | {ours:,.0f} MB | | {megabytes(export):,.0f} MB |", flush=True)
-    for options in (cpu_torch, []):
-        size, torch = installed_mb(flavour, *options)
-        print(
-            f"| The flavour | {torch} | {size:,.0f} MB | {ours / size:.0%} | {megabytes(flavour):,.0f} MB |", flush=True
-        )
+def measure_size(models: Path) -> None:
+    print("\n| Requirements of | With | Installed, without bytecode | The export's share |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as with_cuda:
+        install(models / FLAVOUR.model, Path(with_cuda))
+        ours, flavours = (models / f"{side.environment}.env" for side in (EXPORT, FLAVOUR))
+        for name, folder in (("The export", ours), ("The flavour", flavours), ("The flavour", Path(with_cuda))):
+            torch = next((found.stem for found in folder.glob("lib/*/site-packages/torch-*.dist-info")), "no torch")
+            size = megabytes(folder / "lib")
+            print(f"| {name} | {torch} | {size:,.0f} MB | {megabytes(ours / 'lib') / size:.0%} |", flush=True)
 
 
 def main() -> None:
@@ -212,20 +222,25 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", choices=["speed", "size"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=5, help="of load, for each server in each round")
-    parser.add_argument("--models", type=Path, help="keep the saved models here, and use those that are there")
+    parser.add_argument("--seconds", type=float, default=4, help="of load, for each server in each round")
+    parser.add_argument("--keep", type=Path, help="keep the models and environments here, and use those that are there")
     parser.add_argument("--cpu-wheels", help="a folder with torch's CPU wheel, in place of PyTorch's index")
     flags = parser.parse_args()
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
-        models, sentences = (flags.models or Path(scratch)).absolute(), flags.data.absolute() / "stsb/sentences.csv"
+        models, sentences = (flags.keep or Path(scratch)).absolute(), flags.data.absolute() / "stsb/sentences.csv"
         models.mkdir(parents=True, exist_ok=True)
         save_models(models, sentences)
+        cpu_torch = ["--find-links", flags.cpu_wheels] if flags.cpu_wheels else ["--torch-backend", "cpu"]
+        for side, options in ((EXPORT, []), (FLAVOUR, cpu_torch)):
+            if not (folder := models / f"{side.environment}.env").exists():
+                install(models / side.model, folder, *options)
         if flags.only != "size":
             print(f"{cpu_name()}, {usable_cores()} cores; median (range) of {flags.rounds} alternating rounds.")
-            measure_speed(models, sentences, flags.rounds, flags.seconds)
+            measure_load(models, sentences, flags.rounds, flags.seconds)
+            measure_start(models, flags.rounds)
         if flags.only != "speed":
-            measure_size(models, flags.cpu_wheels)
+            measure_size(models)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from pipeline.build.graph import Graph
 from pipeline.data.rows import Rows
+from pipeline.errors import RequestError
 from pipeline.models.model import Arrays
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Batching, Encoded, Positions, filled
@@ -61,16 +62,19 @@ class Batch:
         return Extent(len(positions), int(max(encoded.costs[positions])), group, shapes)
 
 
-class Merger:
-    """`merges` is the caller's choice. With None, batches are merged unless that would change their answers."""
+def check_choice(choice: bool | None) -> bool | None:
+    if not isinstance(choice, bool | None):
+        raise RequestError(f"merge_calls cannot be {choice!r}. Use true or false, or leave it out.")
+    return choice
 
-    def __init__(
-        self, graph: Graph, batching: Batching, merges: bool | None, add_time: Callable[[str, float], None]
-    ) -> None:
-        self._batching, self._add_time = batching, add_time
+
+class Merger:
+    def __init__(self, graph: Graph, batching: Batching, add_time: Callable[[str, float], None]) -> None:
+        self._batching, self._add_time, self._merged = batching, add_time, count(1)
+        #: The user's. With None, batches are merged unless that would change their answers.
+        self.choice: bool | None = None
         # Its dynamic int8 takes one scale from all the rows of a batch.
-        self._is_on = (graph.engine, graph.precision) != ("onnxruntime", "int8") if merges is None else merges
-        self._checks, self._merged = merges is None, count(1)
+        self._mixes_rows = (graph.engine, graph.precision) == ("onnxruntime", "int8")
 
     def alone(self, graph: Graph, batch: Batch) -> Arrays:
         start, feeds = time.perf_counter(), batch.feeds
@@ -83,7 +87,7 @@ class Merger:
 
     def companions(self, first: Batch, waiting: Iterable[Batch]) -> list[Batch]:
         """Those that should run with `first`: the nearest to it in length, as far as the budget goes."""
-        if not (self._is_on and first.origin):
+        if not (first.origin and (not self._mixes_rows if self.choice is None else self.choice)):
             return []
         limits, chosen = self._batching, []
         rows, width = first.extent.rows, first.extent.cost
@@ -109,13 +113,13 @@ class Merger:
         except Exception:
             log.debug("A merged batch failed, so its calls run alone.", exc_info=True)
             return None
-        self._is_on = False
+        self.choice = False
         log.warning("A row's answer changes with its batch, or from call to call, so calls are no longer merged.")
         return None
 
     def _are_as_alone(self, graph: Graph, batches: Sequence[Batch], answers: Sequence[Arrays]) -> bool:
         """Whether a graph that we know nothing of keeps rows apart. It is tried on merges 1, 2, 4, 8 and so on."""
-        if not self._checks or next(self._merged).bit_count() > 1:
+        if self.choice or next(self._merged).bit_count() > 1:
             return True
         ends = ((self.alone(graph, batches[end]), answers[end]) for end in (0, -1))
         return all(_is_same(value, merged[name]) for alone, merged in ends for name, value in alone.items())

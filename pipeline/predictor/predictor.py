@@ -21,7 +21,7 @@ from pipeline.errors import RequestError, RunError
 from pipeline.models.model import Arrays
 from pipeline.models.reader import PathLike
 from pipeline.predictor.batches import ERROR, ROW, BatchRunner, Stopwatch, as_arrow, failures, output_names, shown
-from pipeline.predictor.merging import Batch, Merger, Origin
+from pipeline.predictor.merging import Batch, Merger, Origin, check_choice
 from pipeline.predictor.streams import CLOSED, Streams
 from pipeline.predictor.tables import TableReader
 from pipeline.tasks.base import RowError, Task
@@ -64,12 +64,11 @@ class Predictor:
     skip_errors: bool = False
     scorer: Scorer | None = None
     tables: TableReader | None = None
-    #: Whether concurrent calls of `predict` share batches. With None they do, unless that would change their answers.
-    merge_calls: bool | None = None
 
     def __post_init__(self) -> None:
         self.watch, self.largest_batch = Stopwatch(), 0
-        self._streams = Streams(self.graphs, Merger(self.graphs[0], self.batching, self.merge_calls, self.watch.add))
+        self._merger = Merger(self.graphs[0], self.batching, self.watch.add)
+        self._streams = Streams(self.graphs, self._merger)
         self._runner = BatchRunner(self.task, self._streams, self.batching.fixed_rows, self.scorer, self.watch)
 
     @classmethod
@@ -83,11 +82,22 @@ class Predictor:
         """Load, build and gate as `pipeline OVERRIDES` would, in this process, with no run folder and no MLflow."""
         from pipeline.predictor.opening import built_context
 
+        check_choice(merge_calls)
         context = built_context(overrides, config_dir, config_name)
         tables = TableReader(context.task, context.model, context.data_config)
         graphs = context.build.open_streams(context.number("streams") or 1)
-        skips = context.config.job.get("on_error") == "skip"
-        return cls(context.task, graphs, context.batching, skips, None, tables, merge_calls)
+        made = cls(context.task, graphs, context.batching, context.config.job.get("on_error") == "skip", None, tables)
+        made.merge_calls = merge_calls
+        return made
+
+    @property
+    def merge_calls(self) -> bool | None:
+        """Whether concurrent calls share batches. With None they do, unless that would change their answers."""
+        return self._merger.choice
+
+    @merge_calls.setter
+    def merge_calls(self, choice: bool | None) -> None:
+        self._merger.choice = check_choice(choice)
 
     def predict(self, rows: Any) -> pa.Table:
         """The rows' columns and then the task's, as `job=predict` writes them.

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from sentence_transformers import SentenceTransformer
 
-from pipeline import Batching, Predictor, RowError
+from pipeline import Batching, Predictor, RequestError, RowError
 from pipeline.data.rows import json_column, json_field
 from tests.makers import WEIGHT, affine_onnx, save_onnx, write
 from tests.predictor.gates import alone, sizes, together, watched
@@ -167,6 +167,8 @@ def test_merging_can_be_turned_off(net):
     with opened(net, merge_calls=False) as predictor, watched(predictor) as seen:
         together(predictor, [[[1, 2, 3, 4]]] * 3)
     assert sizes(seen) == [1, 1, 1]
+    with pytest.raises(RequestError, match="merge_calls cannot be 'false'"):
+        opened(net, merge_calls="false")
 
 
 @pytest.mark.slow
