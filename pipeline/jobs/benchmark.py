@@ -30,6 +30,8 @@ SAMPLES_FORMAT = 1
 PACED_SLICES = 8
 # For a process to open its graph and warm up.
 START_UP_S = 60
+#: Of the tokens that were asked for.
+SHORT_REPLY = 0.9
 
 
 class Benchmark(BenchmarkConfig, Job):
@@ -91,14 +93,14 @@ class Benchmark(BenchmarkConfig, Job):
 
         if not context.paced:
             passes = f", in whole passes over {workload.facts['timed_rows']} rows," if workload.in_whole_passes else ""
-            log.info("timing %d x %g s%s on %s", self.repeats, self.duration_s, passes, timed_on(context))
+            log.info("timing %d x %g s%s on %s", self.repeats, self.duration_s, passes, _timed_on(context))
         self._conclude(context, self._repeated(context, repeat, batch_size), batch_size)
         if self.profile:
             add_profile(context, workload.batches)
 
     def _run_scenario(self, context: RunContext, plan: TimingPlan) -> None:
         scenario, record = Scenario(self, context, plan), context.record
-        log.info("LoadGen's %s scenario on %s", self.scenario, timed_on(context))
+        log.info("LoadGen's %s scenario on %s", self.scenario, _timed_on(context))
         if is_search(self):
             repeats = scenario.search()
             record.processes += [Section(speed_of([done], 1)) for done in repeats]
@@ -132,9 +134,24 @@ class Benchmark(BenchmarkConfig, Job):
         is_hosted = record.engine.get("on_this_machine", False)
         for doubt in doubts(repeats, usable_cores(), queued=self.scenario == "server", hosts_the_server=is_hosted):
             log.warning(doubt)
+        if repeats[0].failures and (asked := record.data.get("output_tokens")):
+            _warn_of_short_replies(repeats, asked)
 
 
-def timed_on(context: RunContext) -> str:
+def _warn_of_short_replies(repeats: list[Repeat], asked: int) -> None:
+    """A local engine is made to go on past the end of a reply, and a server is not."""
+    times = [repeat.tokens for repeat in repeats if repeat.tokens]
+    mean = 1 + sum(len(each.between_ns) for each in times) / sum(len(each.first_ns) for each in times)
+    if mean < SHORT_REPLY * asked:
+        log.warning(
+            "Replies ended early: after %.1f of %d tokens on average, so their latency is that of less work. "
+            "On llama.cpp's server and vLLM, set engine.options.body.ignore_eos=true.",
+            mean,
+            asked,
+        )
+
+
+def _timed_on(context: RunContext) -> str:
     return str(context.record.engine.get("url") or context.build.target.device)
 
 

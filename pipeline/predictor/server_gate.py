@@ -12,8 +12,10 @@ from pipeline.build.endpoint_parity import Verdict, judge_columns, judge_replies
 from pipeline.build.inputs import fixed_batch_of
 from pipeline.config.schema import ParityConfig
 from pipeline.data.rows import Rows
+from pipeline.devices.cpu import usable_cores
 from pipeline.engines.torch import TorchEngine
-from pipeline.errors import RunError, UnsupportedError
+from pipeline.errors import RequestError, RunError, UnsupportedError
+from pipeline.frozen.stored import StoredBuild
 from pipeline.generation.vocabulary import vocabulary_of
 from pipeline.models.model import TORCH_FORMATS
 from pipeline.predictor.batches import ERROR, ROW, shown
@@ -25,8 +27,8 @@ from pipeline.tasks.samples import TaskSamples
 log = logging.getLogger(__name__)
 
 #: A rate of agreement needs many rows. A reply or a transcript holds many tokens, and takes long.
-ROWS = {"embed": 64, "embed_image": 16, "detect_objects": 32, "transcribe": 12, "generate": 8}
-USUAL_ROWS, BUILT_IN_PROMPTS = 200, 24
+ROWS = {"embed": 64, "embed_image": 16, "detect_objects": 32, "transcribe": 12, "generate": 16}
+USUAL_ROWS = 200
 
 Results = list[dict[str, Any]]
 
@@ -71,22 +73,29 @@ def compare_with_model(context: RunContext) -> dict[str, Any]:
 
 
 def _rows(context: RunContext, task: EndpointTask) -> tuple[list[Rows], str]:
-    count, windows = ROWS.get(task.name, USUAL_ROWS), []
+    """Rows of the data. Where those are too few to judge by, the task's own are added."""
+    count, found = ROWS.get(task.name, USUAL_ROWS), dict[str, Rows]()
     if (data := context.data) and data.rows:
         samples = TaskSamples(task, data, None, None, None, 0, partial(answer_with, task))
-        windows = [rows] if len(rows := samples.first_usable(count)) else []
-    if not windows:
-        return [task.natural_rows().slice(0, BUILT_IN_PROMPTS if task.name == "generate" else count)], "built-in"
-    if task.name == "generate":
-        return [*windows, task.natural_rows().slice(0, BUILT_IN_PROMPTS - count)], "data and built-in"
-    return windows, "data"
+        found |= {"data": rows} if len(rows := samples.first_usable(count)) else {}
+    if (taken := sum(map(len, found.values()))) < count // 2:
+        try:
+            found["built-in"] = task.natural_rows().slice(0, count - taken)
+        except RequestError:
+            if not found:
+                raise
+    return list(found.values()), " and ".join(found)
 
 
 def _local_results(context: RunContext, served: EndpointTask, windows: Sequence[Rows]) -> Results:
-    """From the model as it is, on the CPU."""
+    """From the model as it is, on the CPU. An export has only its own build."""
     task, model = copy.copy(served.local), context.model
-    builder = GraphBuilder(TorchEngine() if model.format in TORCH_FORMATS else None).use_cpu()
-    build = task.for_build(builder.with_graphs(task.kind, task.graphs(model)).build(model))
+    if model.frozen:
+        build = StoredBuild.read(model.frozen.folder).build_here(usable_cores())
+    else:
+        builder = GraphBuilder(TorchEngine() if model.format in TORCH_FORMATS else None).use_cpu()
+        build = builder.with_graphs(task.kind, task.graphs(model)).build(model)
+    build = task.for_build(build)
     batching = task.batching(model.weights, build.target.device, None, fixed_batch_of(build.inputs))
     with Predictor(task, [build.open()], batching, skip_errors=True) as predictor:
         return _results(predictor, windows)

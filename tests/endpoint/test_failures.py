@@ -17,6 +17,7 @@ from tests.endpoint.scripts import DOWN, TEXTS, benchmark, failing_every, length
 from tests.makers import stored_run
 from tests.servers import Reply, Stream, chunks, scripted, vectors
 
+SLOW = pytest.mark.slow
 ONCE = ["engine.options.retries=0", "batch_size=2"]
 
 
@@ -27,7 +28,9 @@ def test_predict_counts_its_retries(monkeypatch):
     assert (columns["embedding"], record.metrics.requests_retried) == (list(map(vector_of, TEXTS)), 2)
 
 
-@pytest.mark.parametrize(("status", "is_swapped"), [(503, False), (500, False), (400, True)])
+@pytest.mark.parametrize(
+    ("status", "is_swapped"), [(500, False), pytest.param(503, False, marks=SLOW), pytest.param(400, True, marks=SLOW)]
+)
 def test_a_server_that_is_down_marks_no_row_and_the_job_resumes(status, is_swapped):
     def other_model(seen):
         return vectors([-value for value in vector_of(text)] for text in seen.json["input"])
@@ -41,7 +44,7 @@ def test_a_server_that_is_down_marks_no_row_and_the_job_resumes(status, is_swapp
     assert [row[1] for row in columns["embedding"]] == [-1 if is_swapped else 1] * len(TEXTS)
 
 
-@pytest.mark.parametrize("status", [400, 500])
+@pytest.mark.parametrize("status", [500, pytest.param(400, marks=SLOW)])
 def test_a_row_that_the_server_refuses_fails_alone(status):
     def script(seen):
         return Reply({"error": "too long"}, status) if TEXTS[5] in seen.json["input"] else lengths(seen)
@@ -52,12 +55,14 @@ def test_a_row_that_the_server_refuses_fails_alone(status):
     assert "too long" in columns["error"][5]
 
 
+@pytest.mark.slow
 def test_a_server_that_refuses_every_row_ends_the_job():
     with scripted(Reply({"error": "no such column"}, 400)) as server, pytest.raises(RequestError, match="no such col"):
         send(f"{server.url}/invocations", "job.on_error=skip")
 
 
 @pytest.mark.parametrize(("revisions", "reused"), [(("null", "null"), 0), (("a", "b"), 0), (("a", "a"), len(TEXTS))])
+@pytest.mark.slow
 def test_an_update_reuses_only_what_the_user_vouches_for(revisions, reused):
     with scripted(lengths) as server:
         for revision, timeout_s in zip(revisions, (5, 6), strict=True):
@@ -76,12 +81,13 @@ def test_a_benchmark_counts_each_failure_and_sends_nothing_twice(caplog):
     assert "Requests failed: 10 of the 30" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_benchmark_with_no_answer_fails():
     with scripted(lengths, DOWN) as server, pytest.raises(RunError, match=r"timed requests failed.*loading"):
         benchmark(f"{server.url}/v1/embeddings")
 
 
-def test_generation_is_timed_by_its_tokens_on_prompts_that_no_cache_holds():
+def test_generation_is_timed_by_its_tokens_on_prompts_that_no_cache_holds(caplog):
     events = chunks(["a", "b", "c"], usage=(11, 3))
     with scripted(Stream([0.01, events[0], 0.002, *events[1:]])) as server:
         record = benchmark(f"{server.url}/v1/chat/completions", "job.min_calls=10", "job.max_calls=10")
@@ -89,6 +95,7 @@ def test_generation_is_timed_by_its_tokens_on_prompts_that_no_cache_holds():
     assert 10 <= metrics.ttft_ms < metrics.latency_p50_ms
     assert metrics.output_tokens_per_s == pytest.approx(3 * metrics.throughput_per_s)
     assert (record.data.prompt_tokens, len(set(prompts))) == (11, 10)
+    assert "after 3.0 of 32 tokens" in caplog.text
     assert json.loads(Path("answers.json").read_text())["outputs"] == {"prediction": [["abc"]]}
 
 

@@ -24,9 +24,9 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
     [
         ([], "", False),
         (["model=minilm"], "", True),
-        ([f"model.repo={MINILM}"], "", True),
+        pytest.param([f"model.repo={MINILM}"], "", True, marks=pytest.mark.slow),
         ([], "defaults: [{override /model: minilm}]", True),
-        ([], f"model: {{repo: {MINILM}}}", True),
+        pytest.param([], f"model: {{repo: {MINILM}}}", True, marks=pytest.mark.slow),
     ],
 )
 def test_the_default_model_counts_only_if_the_user_names_it(overrides, experiment, is_named):
@@ -95,6 +95,7 @@ def test_invocations_gives_the_servers_columns_and_scores_them():
     assert (columns["score"], columns["found"], record.metrics.accuracy) == ([0.5, 1], [[], [{"label": "X"}]], 0.5)
 
 
+@pytest.mark.slow
 def test_a_row_that_comes_back_empty_has_failed():
     def answer(row):
         return {"prediction": None, "error": "too short"} if row["text"] == "b" else {"prediction": "ok", "error": None}
@@ -103,6 +104,7 @@ def test_a_row_that_comes_back_empty_has_failed():
         send(f"{server.url}/invocations", data=write("rows.txt", "aa\nb\n"))
 
 
+@pytest.mark.slow
 def test_images_go_as_bytes_and_never_as_paths():
     photo(0).save(file := write("photos/a.png", b""))
     with scripted(records_of(lambda row: {"size": len(base64.b64decode(row["image"]))})) as server:
@@ -124,6 +126,7 @@ def test_images_go_as_bytes_and_never_as_paths():
         ("invocations", "task.top_k=3"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_server_cannot_be_asked_is_refused_by_name(path, override):
     with scripted(lengths) as server, pytest.raises(UnsupportedError, match=override.partition("=")[0]):
         Predictor.open([*at(f"{server.url}/v1/{path}"), override])
@@ -135,6 +138,7 @@ def test_a_url_needs_the_engine():
         Predictor.open(["engine.options.url=http://127.0.0.1:1/v1"])
 
 
+@pytest.mark.slow
 def test_steps_on_servers_need_no_model():
     with scripted(records_of(lambda row: {"prediction": row["text"] * 2})) as first, scripted(lengths) as second:
         twice = {"engine": {"name": "endpoint", "options": {"url": f"{first.url}/invocations"}}}
