@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.build.graph import Graph
+from pipeline.cache.store import key_of
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError
 from pipeline.models.model import Arrays
@@ -51,6 +52,10 @@ class Batch:
     feeds: Arrays | None
     #: With one, the batch may be merged, and its feeds are not yet filled up to a fixed size.
     origin: Origin | None = None
+
+    @cached_property
+    def task_key(self) -> str:
+        return key_of(self.task.identity())
 
     @cached_property
     def extent(self) -> Extent:
@@ -127,10 +132,13 @@ class Merger:
 
 def _can_join(first: Batch, other: Batch) -> bool:
     task = first.task
-    if not (first.origin and other.origin and other.task is task and other.extent.group == first.extent.group):
+    if not (first.origin and other.origin and other.extent.group == first.extent.group):
         return False
     if not first.origin.rows.table.schema.equals(other.origin.rows.table.schema, check_metadata=True):
         return False
+    if other.task is not task:
+        # A task that looked at a call's values, such as its paths, was prepared for that call, and often just the same.
+        return says_what_it_reads(task) and _have_one_shape([first, other]) and other.task_key == first.task_key
     # Only the task can pad, and a user's task may count its rows from `first`, which rows of several calls lack.
     return _have_one_shape([first, other]) or (task.knows_the_graph and says_what_it_reads(task))
 
@@ -144,6 +152,8 @@ def _joint_feeds(batches: Sequence[Batch]) -> Arrays:
     if _have_one_shape(batches):
         feeds = [batch.feeds or {} for batch in batches]
         return {name: np.concatenate([each[name] for each in feeds]) for name in feeds[0]}
+    if any(batch.task is not batches[0].task for batch in batches):
+        raise ValueError("no task is prepared for all of the rows")
     origins = [batch.origin for batch in batches if batch.origin]
     parts = [rows if len(rows) == 1 else rows.take(positions) for rows, _, positions in origins]
     rows = Rows(pa.concat_tables([part.table for part in parts]), picked=np.concatenate([p.numbers for p in parts]))

@@ -131,9 +131,10 @@ def test_rows_of_tensors_share_a_batch_of_any_or_a_fixed_size(batch):
 
 
 def test_one_calls_decimal_mark_does_not_decide_anothers(net):
-    with opened(net) as predictor:
-        tables = together(predictor, [{name: [cell] for name in "abcd"} for cell in ("1,5", "1.250")])
-    assert_same([table["y"][0].as_py() for table in tables], np.outer([1.5, 1.25], WEIGHT.sum(axis=0)).tolist())
+    with opened(net) as predictor, watched(predictor) as seen:
+        tables = together(predictor, [{name: [cell] for name in "abcd"} for cell in ("1,5", "1.250", "2,5")])
+    assert seen[0]["x"][:, 0].tolist() == [1.5, 2.5]
+    assert_same([table["y"][0].as_py() for table in tables], np.outer([1.5, 1.25, 2.5], WEIGHT.sum(axis=0)).tolist())
 
 
 @pytest.mark.parametrize(
@@ -190,8 +191,6 @@ def test_every_task_answers_merged_calls_as_it_does_lone_ones(name):
     case = CASES[name]
     model = case.make(Path("model"))
     calls = [[case.row(seed) for seed in seeds] for seeds in ([0], [1, 2], [3], [0], [4, 5])]
-    if media := next((column for column in case.cells if column in ("image", "audio")), None):
-        calls = [[row | {media: Path(row[media]).read_bytes()} for row in call] for call in calls]
     overrides = [f"task={case.task}", "stages.build.reference=false", "threads=1", *case.overrides]
     with opened(model, *overrides) as predictor:
         expected = alone(predictor, calls)
