@@ -19,6 +19,8 @@ SECRET_KEY = re.compile(
 SECRET_IN_TEXT = re.compile(
     # What looks like a port and a path may be a password, such as 12/abc. Only a model's alias is let through.
     r"(?P<lead>://[^\s/:]*:)(?!\d+/models/[^\s/@]+@[\w-]+(?![\w.:/@-]))(?P<secret>\S+)(?=@)"
+    # A user with no password is, on the web, mostly a token.
+    r"|(?P<web>https?://)(?P<user>[^\s/:@?#]+)(?=@)"
     r"|(?P<query>[?&](?:[\w-]*(?:token|password|secret|signature|key)|sig)=)(?P<value>[^\s&'\"]+)"
     r"|\bhf_[A-Za-z0-9]{20,}",
     re.IGNORECASE,
@@ -36,6 +38,9 @@ SHORTEST_IN_VALUES = 8
 
 def is_secret(key: str, value: Any) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+    # What is no variable's name is the key itself, put there by mistake.
+    if name.endswith("key_env") and isinstance(value, str):
+        return not re.fullmatch(r"[A-Z0-9_]*", value)
     if not SECRET_KEY.search(name) or value in (None, "") or isinstance(value, bool):
         return False
     # A number under `start_token` is an id.
@@ -44,7 +49,8 @@ def is_secret(key: str, value: Any) -> bool:
 
 def replace_in_text(text: str, replace: Callable[[str], str]) -> str:
     def substitute(match: re.Match[str]) -> str:
-        return (match["lead"] or match["query"] or "") + replace(match["secret"] or match["value"] or match[0])
+        secret = match["secret"] or match["user"] or match["value"] or match[0]
+        return (match["lead"] or match["web"] or match["query"] or "") + replace(secret)
 
     return SECRET_IN_TEXT.sub(substitute, text)
 

@@ -59,3 +59,10 @@ def test_a_shown_config_holds_no_secret(flags, capsys):
     shown = capsys.readouterr().out
     assert "uri: http://me:***@127.0.0.1:1" in shown
     assert not [secret for secret in ("12/abc", "from-the-file", "two words") if secret in shown]
+
+
+def test_a_key_put_in_a_url_or_in_place_of_its_variable_is_masked():
+    options = {"url": "https://sk-abc@127.0.0.1/v1/a@b", "key_env": "sk-def"}
+    config = {"wrong": options, "right": {"key_env": "MY_KEY"}}
+    masked = {"url": "https://***@127.0.0.1/v1/a@b", "key_env": "***"}
+    assert Secrets.found_in(config).mask_config(config) == {**config, "wrong": masked}
