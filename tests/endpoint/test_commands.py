@@ -22,7 +22,7 @@ def test_a_run_keeps_no_key_imports_no_torch_and_can_be_repeated(command, monkey
         given = [*at(f"{server.url}/v1/embeddings"), "engine.options.key_env=SERVER_KEY", *BRIEF]
         done = command(*given, env={"PYTHONPROFILEIMPORTTIME": "1"})
         (run,) = records()
-        assert "Outputs are identical" in command("reproduce", run.folder, "--trust", "tracking=none").stdout
+        assert "Outputs are identical" in command("reproduce", run.folder, "tracking=none").stdout
     assert {seen.headers["Authorization"] for seen in server.requests} == {f"Bearer {KEY}"}
     assert "The answers were not checked" in done.stdout
     assert "device=unknown precision=unknown" in done.stdout
