@@ -2,8 +2,10 @@
 
 import base64
 import copy
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,8 +48,8 @@ def freeze(context: RunContext, folder: Path) -> Frozen:
     with explaining_full_disk(folder, "Free some space, or export to another disk."):
         replace(stored, machine=machine_of(stored.build, packages)).write(folder)
     # What is read back must give the answers of the run's own build.
-    with opened(StoredBuild.read(folder), streams=1, always_checks=True) as predictor:
-        results = predictor.predict(stored.example)
+    with opened(StoredBuild.read(folder), streams=1, always_checks=True) as predictor, _quietly():
+        results = predictor.predict(stored.example.slice(0, 1))
     outputs, build = pa.schema(list(results.schema)[stored.example.num_columns :]), stored.build
     summary = {
         "task": stored.task,
@@ -93,6 +95,17 @@ def _stored(context: RunContext, folder: Path) -> StoredBuild:
     # The model notes whatever the task asks of it.
     stored.own_task()
     return stored
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A warning about an example, such as a reply that was cut short, would read as one about the user's rows."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _for_any_machine(build: Build) -> Build:

@@ -18,7 +18,7 @@ from pipeline.build.convert import FULL_PRECISIONS
 from pipeline.build.decoder.graph import DecoderGraph
 from pipeline.build.graph import Graph
 from pipeline.build.inputs import fixed_batch_of
-from pipeline.build.parity import MAX_REDUCED_CER, character_errors, compare
+from pipeline.build.parity import MAX_REDUCED_CER, Parity, character_errors, compare
 from pipeline.config.schema import ParityConfig
 from pipeline.data.rows import Rows
 from pipeline.devices.cpu import cpu_flags, cpu_name, int8_overflows
@@ -101,32 +101,38 @@ def machine_here(stored: StoredBuild, build: Build) -> dict[str, Any]:
 
 
 def _how_moved(stored: StoredBuild, actual: Sequence[Arrays], is_reduced: bool) -> str | None:
-    expected, usual = stored.answers, ParityConfig()
+    expected = stored.answers
     if not expected[0]:
         return None
     if stored.task == "transcribe":
         cer = character_errors(*([str(row["text"][0]) for row in side] for side in (expected, actual)))
         most = max(stored.limits.max_cer or 0, MAX_CER_REDUCED if is_reduced else MAX_CER)
         return f"the character error rate is {cer:.3f}, and the limit is {most:g}" if cer > most else None
-    # A run may have loosened the gate's limits. Tighter ones would refuse mere rounding.
-    most_error, least_cosine = (
-        max(stored.limits.max_error, usual.max_error),
-        min(stored.limits.min_cosine, usual.min_cosine),
-    )
     if stored.task == "speak":
         loudness = compare([{"loudness": row["loudness"]} for row in expected], actual, "")
         lengths = compare([{"seconds": row["seconds"]} for row in expected], actual, "")
         parity = replace(loudness, max_error=lengths.max_error)
         most_error, least_cosine = MAX_DURATION_ERROR, MIN_LOUDNESS_COSINE
     else:
-        parity = compare(expected, actual, "")
-        if is_reduced:
-            most_error = max(most_error, MAX_REDUCED_LOG_ERROR if stored.task == "generate" else MAX_REDUCED_ERROR)
+        parity, (most_error, least_cosine) = compare(expected, actual, ""), _limits(stored, is_reduced)
     if parity.max_error > most_error:
         return f"the largest error is {parity.max_error:.2g} of the largest value, and the limit is {most_error:g}"
     if parity.cosine < least_cosine:
         return f"the mean cosine is {parity.cosine:.6g}, and the limit is {least_cosine:g}"
     return None
+
+
+def _limits(stored: StoredBuild, is_reduced: bool) -> tuple[float, float]:
+    """The largest error and the least cosine. A run may have loosened the gate's, and tighter ones refuse rounding."""
+    most = max(stored.limits.max_error, ParityConfig.max_error)
+    least = min(stored.limits.min_cosine, ParityConfig.min_cosine)
+    if not is_reduced:
+        return most, least
+    if stored.task == "generate":
+        return max(most, MAX_REDUCED_LOG_ERROR), least
+    # Two machines round apart, so they may be twice as far from each other as the gate found either from the source.
+    gate = stored.build.parity or Parity(0, 1, 0, "")
+    return max(most, MAX_REDUCED_ERROR, 2 * gate.max_error), 2 * min(least, gate.cosine) - 1
 
 
 def _likelihoods(graph: DecoderGraph) -> list[Arrays]:

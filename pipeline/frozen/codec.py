@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.errors import UnsupportedError
+
 #: The key that says what a JSON object stands for. These names, and those of the fields, are a stored format.
 KIND = "$"
 MODULES = {
@@ -53,7 +55,7 @@ def to_json(value: Any, place: Callable[[Path], str]) -> Any:
         name = type(value).__name__
         if isinstance(value, Enum) or is_dataclass(value):
             if CLASSES.get(name) != f"{type(value).__module__}:{name}":
-                raise TypeError(f"a {name} cannot be stored")
+                raise _foreign(name)
             if isinstance(value, Enum):
                 return {KIND: name, "value": value.value}
             own = (field.name for field in fields(value) if field.name not in UNSTORED.get(name, ()))
@@ -78,9 +80,13 @@ def to_json(value: Any, place: Callable[[Path], str]) -> Any:
             return {KIND: "float", "value": str(value)}
         if value is None or isinstance(value, str | int | float):
             return value
-        raise TypeError(f"a {name} cannot be stored")
+        raise _foreign(name)
 
     return plain(value)
+
+
+def _foreign(name: str) -> UnsupportedError:
+    return UnsupportedError(f"The build holds a {name}, which an export cannot store. Export a run without it.")
 
 
 def object_hook(folder: Path) -> Callable[[dict[str, Any]], Any]:

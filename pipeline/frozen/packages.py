@@ -14,7 +14,7 @@ from pipeline.models.timm_config import timm_settings
 from pipeline.tasks.pixels import ByTransformers
 from pipeline.tasks.tokenizer import TokenizerFacts
 
-ALWAYS = ("filelock", "jinja2", "numpy", "platformdirs", "pyarrow", "pyyaml")
+ALWAYS = ("filelock", "numpy", "platformdirs", "pyarrow", "pyyaml")
 OF_ENGINES = {
     "onnxruntime": ("onnxruntime",),
     "piper": ("onnxruntime",),
@@ -61,6 +61,8 @@ def _of_task(stored: StoredBuild) -> Iterator[str]:
     model = stored.model
     assert model.frozen
     for finding in model.frozen.findings.values():
+        if getattr(finding, "chat_template", None):
+            yield "jinja2"
         if isinstance(finding, TokenizerFacts | TransformersVocabulary):
             yield "tokenizers"
         elif isinstance(finding, PythonVocabulary):

@@ -7,9 +7,6 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from pipeline.errors import RequestError, brief
 
 Messages = Sequence[Mapping[str, Any]]
@@ -22,10 +19,12 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 
 def render(template: str, messages: Messages, special_tokens: Mapping[str, str]) -> str:
     """The text up to where the assistant's reply begins."""
+    import jinja2
+
     messages = list(map(for_template, messages))
     try:
         given = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
-        return _compiled(template).render(**given, **special_tokens)
+        return str(_compiled(template).render(**given, **special_tokens))
     except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise RequestError(f"the chat template refuses it ({brief(error)}); task.chat=false sends raw text") from error
 
@@ -45,7 +44,9 @@ def without_nulls(value: Any) -> Any:
 
 
 @functools.cache
-def _compiled(template: str) -> jinja2.Template:
+def _compiled(template: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
     # The template comes with the model, so it is not trusted.
     extensions = ["jinja2.ext.loopcontrols"]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
@@ -61,4 +62,6 @@ def _to_json(
 
 
 def _refuse(message: str) -> NoReturn:
+    import jinja2
+
     raise jinja2.TemplateError(message)

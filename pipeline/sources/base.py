@@ -45,7 +45,7 @@ class Source(ABC):
 def exported(path: Path, source: str, name: str, revision: str | None = None) -> Model | None:
     """The model at `path` if it is an exported one. The load stage reads it."""
     folder = frozen_folder(path)
-    return folder and Model(Format.FROZEN, folder, "", name, source=source, revision=revision)
+    return Model(Format.FROZEN, folder, "", name, source=source, revision=revision) if folder else None
 
 
 def preview_of(layout: Layout, name: str | None = None) -> Preview | None:

@@ -1,5 +1,6 @@
 import json
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import pyarrow as pa
 import pytest
 
 from pipeline.errors import RequestError, RunError, UnavailableError, UnsupportedError
-from pipeline.export.thaw import thaw
+from pipeline.export.thaw import opened, thaw
+from pipeline.frozen.stored import StoredBuild
+from pipeline.tasks.tensors import Tensors
 from tests.ctc_models import ctc_folder
 from tests.frozen_builds import edited, frozen, resealed
 from tests.makers import WEIGHT, affine_onnx, bert_folder, save_onnx, write
@@ -72,6 +75,9 @@ def test_a_manifest_that_is_newer_or_no_manifest_is_refused(net):
 def test_the_file_can_name_no_code_and_no_other_place(net):
     frozen(net)
     whole = (FOLDER / "build.json").read_text()
+    edited(FOLDER, lambda said: said["build"]["model"].update(trust=True, factory={"$": "Factory", "path": "a.b"}))
+    model = StoredBuild.read(FOLDER).build.model
+    assert not model.trust and model.factory.path.startswith("pipeline.")
     for change in (
         lambda said: said.update(seed={"$": "pathlib.Path"}),
         lambda said: said.update(task="../engine/torch"),
@@ -102,6 +108,23 @@ def test_answers_may_move_only_as_rounding_does(net, factor, passes):
     else:
         with pytest.raises(RunError, match=r"other answers.*error is 0\.01.*onnxruntime was 1\.0, and is"):
             thaw(FOLDER)
+
+
+def test_a_lower_precision_may_move_further(net):
+    frozen(net, "precision=int8")
+    stored = StoredBuild.read(FOLDER.absolute())
+    opened(replace(stored, answers=[{"y": row["y"] * 1.05} for row in stored.answers])).close()
+    with pytest.raises(RunError, match="other answers"):
+        opened(replace(stored, answers=[{"y": row["y"] * 2} for row in stored.answers]))
+
+
+class OwnTask(Tensors):
+    pass
+
+
+def test_a_users_task_is_refused(net):
+    with pytest.raises(UnsupportedError, match=r"The task .*OwnTask is your own code"):
+        frozen(net, "task=tensors", "task._target_=tests.frozen.test_thaw.OwnTask")
 
 
 def test_an_output_that_is_drawn_at_random_is_not_compared():

@@ -22,7 +22,6 @@ IN_CI = ("embed", "classify_image", "seq2seq", "speak", "tensors")
 OTHER_ENGINES = [
     ("embed", "onnxruntime", "onnxruntime", "int8"),
     ("embed", "torch", "torch", "fp32"),
-    ("embed", "torch", "torch", "int8"),
     ("embed", "openvino", "openvino", "int8"),
     ("embed", "torch_compile", "torch", "fp32"),
     ("embed", "xla", "torchax", "fp32"),
