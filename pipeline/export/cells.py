@@ -7,11 +7,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.data.arrays import is_list, to_numpy
+from pipeline.data.arrays import is_list
 
 #: No image or clip is wholly this.
 BASE64 = re.compile(rb"[A-Za-z0-9+/\r\n]+=*\s*")
@@ -35,12 +35,11 @@ def _decoded(cell: Any) -> Any:
 
 
 def json_cells(column: pa.ChunkedArray) -> list[Any]:
-    # Arrow takes a hundred times as long as NumPy to list an embedding.
-    if is_list(column.type) and pa.types.is_floating(column.type.value_type):
-        array = to_numpy(column)
-        if array is not None and np.isfinite(array).all():
-            return list(array.tolist())
-    return list(as_json(column.to_pylist()))
+    """`as_json` of each cell, with no walk through an embedding's numbers where all are finite."""
+    cells: list[Any] = column.to_pylist()
+    is_vectors = is_list(column.type) and pa.types.is_floating(column.type.value_type)
+    is_plain = is_vectors and pc.all(pc.is_finite(pc.list_flatten(column))).as_py()
+    return cells if is_plain else list(map(as_json, cells))
 
 
 def as_json(value: Any) -> Any:

@@ -4,17 +4,18 @@ import glob
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.bundled import bundled_options
 from pipeline.config.overrides import key_in
+from pipeline.config.schema import PredictConfig
 from pipeline.config.steps import merged, steps_in
 from pipeline.config.targets import stage_order
 from pipeline.errors import PipelineError, RequestError
 from pipeline.files import is_uri, read_json, user_path
-from pipeline.records.run import PREDICTIONS_NAME, RunRecord, Section
+from pipeline.records.run import PREDICTIONS_NAME, RunRecord, Section, sections
 from pipeline.records.steps import step_records, step_summaries
 from pipeline.replay.restore import restore
 from pipeline.runs.chain import ChainSupervisor
@@ -71,9 +72,13 @@ class FreezeRequest(RunRequest):
 
 
 def original_of(run: RunRecord, launch: Launch, trust: bool) -> Original:
+    given, asked = frozenset(map(key_in, launch.overrides)), run
+    if "job.on_error" in given and "on_error" not in run.config.get("job", {}):
+        # A benchmark, such as a tuning's winner, has no such key.
+        asked = replace(run, config=sections(run.config | {"job": asdict(PredictConfig())}))
     # Its digests are checked once the model is loaded. The input only feeds the gate, so it may have changed.
-    config = restore(run, launch, trust, check_digests=False).config
-    steps, given = step_summaries(run) | step_records(run), frozenset(map(key_in, launch.overrides))
+    config = restore(asked, launch, trust, check_digests=False).config
+    steps = step_summaries(run) | step_records(run)
     _require_input(run, config, given)
     config["tracking"] = config["tracking"] | {"enabled": False}
     config["timeout_s"] = config["timeout_s"] if "timeout_s" in given else None

@@ -27,7 +27,7 @@ from tests.chains import chain_arguments
 from tests.exported import assert_same, columns_of, invoke, loaded
 from tests.makers import WEIGHT, affine_onnx, records, stored_run, write
 from tests.servers import mlflow_server
-from tests.task_cases import CASES, WORDS, saved_rows
+from tests.task_cases import CASES, WORDS, picture, saved_rows
 from tests.two_steps import stored_chain, two_steps
 
 
@@ -135,6 +135,29 @@ def test_an_int8_run_is_registered_moved_and_served(sentiment, capsys, tmp_path,
         bad = requests.post(f"{url}/invocations", json={"inputs": ["a", None]})
     assert bad.status_code == 400 and "Row 2 of the input" in bad.text and "Traceback" not in bad.text
     assert list(tmp_path.glob("moved here/code/pipeline/export/__pycache__/pyfunc*"))
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_benchmark_is_exported_to_skip_bad_rows(quick):
+    run = pipeline.run([*quick, "tracking=none"])
+    answer = columns_of(loaded(export(run.folder, "job.on_error=skip")).predict({"x": [[0, 0, 0, 1], [1]]}))
+    assert_same(answer["y"], [WEIGHT[3].tolist(), None])
+    assert answer["error"][0] is None and "shape" in answer["error"][1]
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_calibrated_build_outlives_its_rows_but_not_the_cache(resnet, capsys, monkeypatch, tmp_path):
+    def photos(first):
+        return saved_rows({"image": picture(seed)} for seed in range(first, first + 8))
+
+    run = job(resnet, photos(0), "precision=int8", "parity.min_agreement=0", "parity.min_cosine=0")
+    expected = output_of(run) | {"image": [Path(name).read_bytes() for name in output_of(run)["image"]]}
+    photos(8)
+    assert_same(columns_of(loaded(export(run.folder)).predict({"image": expected["image"]})), expected)
+    monkeypatch.setenv("PIPELINE_CACHE", str(tmp_path / "empty"))
+    assert "add precision=int8" in refusal(capsys, run.folder, "--to", "second")
 
 
 @pytest.mark.slow

@@ -113,6 +113,20 @@ def test_a_text_model_takes_dicts_and_csv(sentiment):
     assert list(loaded(folder).predict(pd.DataFrame({"review": []}, dtype=str)).columns) == list(expected)
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_messages_reach_a_chat_model_as_they_are(llama):
+    rows = [{"messages": [{"role": "user", "content": text}]} for text in ("a cat", "no")]
+    overrides = ("engine=torch", "task.max_new_tokens=5")
+    replies = predict(llama, data := saved_rows(rows), *overrides)[0]["prediction"]
+    folder = exported(llama, data, *overrides)
+    expected = [row | {"prediction": reply} for row, reply in zip(rows, replies, strict=True)]
+    assert loaded(folder).predict(pd.DataFrame(rows))[list(expected[0])].to_dict("records") == expected
+    server = loaded(folder, served=True)
+    for body in json_forms(rows):
+        assert [{key: record[key] for key in expected[0]} for record in invoke(server, body)[1]] == expected
+
+
 IN_CI = ("rerank", "entities", "classify_image")
 
 
