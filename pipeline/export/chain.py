@@ -18,6 +18,7 @@ from pipeline.export.frozen import Frozen
 from pipeline.export.thaw import thaw
 from pipeline.files import read_json, write_json
 from pipeline.predictor.batches import ERROR, output_names
+from pipeline.predictor.predictor import Predictor
 from pipeline.records.run import STEPS_FOLDER
 from pipeline.tasks.base import RowError
 
@@ -86,12 +87,12 @@ def _result_fields(step: str, frozen: Frozen, ends_with_errors: bool) -> list[pa
 
 class ChainPredictor:
     def __init__(self, chain: FrozenChain, streams: int | None) -> None:
-        self._chain, self._predictors = chain, {}
+        self._chain, self.predictors = chain, dict[str, Predictor]()
         for name, folder in chain.folders.items():
             with in_step(name):
-                self._predictors[name] = thaw(folder, streams, files_as_bytes=True)
+                self.predictors[name] = thaw(folder, streams, files_as_bytes=True)
             # A bad row is reported here, under its number in the caller's rows.
-            self._predictors[name].skip_errors = True
+            self.predictors[name].skip_errors = True
 
     def predict(self, table: pa.Table) -> pa.Table:
         """The input's columns, and then each step's as STEP_COLUMN."""
@@ -110,7 +111,7 @@ class ChainPredictor:
         if not len(positions):
             return _beside(table, fields, [pa.nulls(len(table), field.type) for field in fields])
         rows = taken(table.select(self._chain.steps[step].inputs.names), positions)
-        *results, problems = self._predictors[step].predict(rows).columns[rows.num_columns :]
+        *results, problems = self.predictors[step].predict(rows).columns[rows.num_columns :]
         for position, problem in zip(positions.tolist(), problems.to_pylist(), strict=True):
             if problem is not None and not self._chain.skips_errors:
                 raise RowError(f"Row {position + 1} of the input: {problem}.")

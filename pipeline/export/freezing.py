@@ -18,7 +18,7 @@ from pipeline.records.run import STEPS_FOLDER, RunRecord, Section
 from pipeline.replay.unchanged import require_same_digests
 from pipeline.runs.worker import run_in
 
-NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?|true|false|nan", re.IGNORECASE)
 Order = Mapping[str, Mapping[str, Any]]
 
 
@@ -57,7 +57,9 @@ class FreezeStep(PredictStep):
     def run(self, context: RunContext) -> None:
         super().run(context)
         self.freezing.run(context)
-        write_json(context.folder / RULES_NAME, self._rules(context))
+        write_json(context.folder / RULES_NAME, rules := self._rules(context))
+        source = self.chain.data
+        context.record.data.numbers.extend(_of_numbers(source, [n for n in rules["where"] if n in source.schema.names]))
 
     def _rules(self, context: RunContext) -> dict[str, Any]:
         """The fields of its `StepRules`, with each column under its true name."""
@@ -87,7 +89,7 @@ def freeze_step(
 
 
 def _of_numbers(data: Dataset | None, names: list[str]) -> list[str]:
-    """The columns, such as a group's id, that hold numbers. A CSV file gives those as text, and a frame does not."""
+    """The columns, such as a group's id, that hold numbers or booleans. In a CSV file those are text."""
     if not (data and data.rows):
         return []
     rows = next(data.windows())

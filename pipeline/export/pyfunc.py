@@ -23,7 +23,7 @@ from pipeline.export.thaw import thaw
 from pipeline.predictor.predictor import Predictor
 
 #: What `model_config` may set. With `auto`, the streams follow the machine's cores.
-MODEL_CONFIG = {"streams": "auto"}
+MODEL_CONFIG = {"streams": "auto", "merge_calls": "auto"}
 #: Where MLflow's scoring server names the model that it serves.
 SERVED_MODEL = "__pyfunc_model_path__"
 #: A job's advice on a bad row, which a caller cannot follow.
@@ -83,4 +83,9 @@ def load(data: Path, model_config: Mapping[str, Any]) -> ExportedModel:
     streams = model_config.get("streams", "auto")
     check_fields(RunConfig, {"streams": streams})
     is_served = os.environ.get(SERVED_MODEL, "").rstrip("/") == data.absolute().parent.as_uri()
-    return ExportedModel(data, None if streams == "auto" else int(streams), is_served)
+    model = ExportedModel(data, None if streams == "auto" else int(streams), is_served)
+    if (merges := model_config.get("merge_calls", "auto")) != "auto":
+        whole = model.predictor
+        for predictor in whole.predictors.values() if isinstance(whole, ChainPredictor) else [whole]:
+            predictor.merge_calls = merges
+    return model

@@ -134,6 +134,7 @@ def test_an_int8_run_is_registered_moved_and_served(sentiment, capsys, tmp_path,
         assert_same(columns_of(answer["predictions"]), output_of(run))
         bad = requests.post(f"{url}/invocations", json={"inputs": ["a", None]})
     assert bad.status_code == 400 and "Row 2 of the input" in bad.text and "Traceback" not in bad.text
+    assert "JSON keeps them" in bad.text
     assert list(tmp_path.glob("moved here/code/pipeline/export/__pycache__/pyfunc*"))
 
 
@@ -177,14 +178,16 @@ def test_the_input_may_change_and_the_model_may_not(net, capsys):
 @pytest.mark.parametrize("on_error", ["skip", pytest.param("fail", marks=pytest.mark.thorough)])
 def test_a_chain_gives_its_jobs_output(on_error):
     given = [*two_steps(), "steps.c.model.path=first.onnx", "steps.c.data.column=[b_y,b_y]", "tracking=none"]
+    given.append("steps.c.where.price='1.10'")
     rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
-    bad = [*rows[:3], {"x": [1], "kind": "a"}]
+    rows = [row | {"price": 2.0 if number == 4 else 1.1} for number, row in enumerate(rows)]
+    bad = [*rows[:3], rows[0] | {"x": [1]}]
     saved_rows([*rows, *bad] if on_error == "skip" else rows, "rows.jsonl")
     run = pipeline.run([*given, f"job.on_error={on_error}"])
     folder, expected = export(run.folder), output_of(run)
-    model, frame = loaded(folder), pd.DataFrame({name: expected[name] for name in ("x", "kind")})
+    model, frame = loaded(folder), pd.DataFrame({name: expected[name] for name in ("x", "kind", "price")})
     assert_same(columns_of(model.predict(frame)), expected)
-    _, answer = invoke(loaded(folder, served=True), {"dataframe_records": frame.to_dict("records")})
+    _, answer = invoke(loaded(folder, served=True), {"inputs": frame.to_dict("list")})
     assert_same(columns_of(answer), expected)
     assert columns_of(model.predict(frame[1:2]))["c_y"] == [None]
     if on_error == "skip":

@@ -12,6 +12,7 @@ import pytest
 import yaml
 from mlflow.exceptions import MlflowException
 
+from pipeline.errors import RequestError
 from tests.exported import assert_same, columns_of, exported, invoke, json_forms, loaded
 from tests.makers import WEIGHT, affine_onnx, predict, save_onnx, write
 from tests.task_cases import CASES, saved_rows
@@ -82,9 +83,10 @@ def test_the_folder_is_plain_and_pinned(affine):
     assert model.metadata.get_output_schema().to_dict()[-1]["items"] == {"type": "float"}
 
 
-def test_model_config_sets_the_streams(affine):
-    assert len(loaded(affine, model_config={"streams": 1}).get_raw_model().graphs) == 1
-    with pytest.raises(Exception, match="streams cannot be '0'"):
+def test_model_config_sets_the_streams_and_the_merging(affine):
+    predictor = loaded(affine, model_config={"streams": 2, "merge_calls": False}).get_raw_model()
+    assert len(predictor.graphs) == 2 and predictor.merge_calls is False
+    with pytest.raises(RequestError, match="streams cannot be '0'"):
         loaded(affine, model_config={"streams": 0})
 
 
