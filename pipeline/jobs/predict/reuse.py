@@ -28,7 +28,7 @@ from pipeline.tasks.row_keys import equal_rows_agree, row_keys
 
 BUFFER_BYTES = COMMIT_BYTES // 2
 # Shuffled rows give every window a chunk at each flush, so a very large job gets a larger buffer.
-MOST_FLUSHES = 128
+MOST_FLUSHES = 40
 
 #: Results, each with the sorted numbers of its rows.
 Numbered = Iterable[tuple[NDArray[np.int64], pa.Table]]
