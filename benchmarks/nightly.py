@@ -134,7 +134,7 @@ def scale(_: Path, rounds: int) -> None:
 def kills(wanted: int) -> None:
     """Each night a fifth of the rows change. Its update is killed until it gets through, and held to a fresh run."""
     Path("conf/experiment").mkdir(parents=True)
-    steps = {"one": {"model": "tiny"}, "two": {"model": "tiny", "where": {"one_prediction": "LABEL_0", "kind": [0, 1]}}}
+    steps = {"one": {"model": "tiny"}, "two": {"model": "tiny", "where": {"kind": [0, 1]}}}
     Path("conf/experiment/two.yaml").write_text(f"# @package _global_\n{json.dumps({'steps': steps})}")
     for name, job in (("update", ["model=tiny"]), ("chain", ["experiment=two", "--config-dir", "conf"])):
         Path("out.parquet").unlink(missing_ok=True)
@@ -175,11 +175,12 @@ def kill_nightly(job: list[str], wanted: int) -> int:
 
 
 def is_equal(found: pa.Table, expected: pa.Table) -> bool:
-    """Scores may differ by the rounding of another batch."""
-    scores = [name for name in expected.column_names if name.endswith("score")]
-    return found.drop_columns(scores).equals(expected.drop_columns(scores)) and all(
-        np.allclose(found[name].to_numpy(), expected[name].to_numpy(), rtol=0, atol=1e-6, equal_nan=True)
-        for name in scores
+    """Vectors may differ by the rounding of another batch."""
+    names = [name for name in expected.column_names if name.endswith("embedding")]
+    return found.drop_columns(names).equals(expected.drop_columns(names)) and all(
+        found[name].is_null().equals(expected[name].is_null())
+        and np.allclose(vectors(found, name), vectors(expected, name), rtol=0, atol=1e-6)
+        for name in names
     )
 
 
