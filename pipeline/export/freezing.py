@@ -112,17 +112,17 @@ def _require_same_build(now: RunRecord, original: Original) -> None:
     if original.is_overridden(now):
         return
     pairs = {
-        "engine": [each.engine.get("name") for each in (then, now)],
+        "engine": [str(each.engine.get("name")) for each in (then, now)],
         "device": [str(each.device.get("resolved")).partition(":")[0] for each in (then, now)],
-        "precision": [each.engine.get("precision") for each in (then, now)],
+        "precision": [str(each.engine.get("precision")) for each in (then, now)],
     }
     for key, (had, has) in pairs.items():
         if had != has:
             raise RequestError(
                 f"Run {run.id} had the {key} {had}, and here it would be {has}. Choose with {key}={had} or {key}={has}."
             )
-    had, has = (each.build.get("int8", {}) for each in (then, now))
-    if any(has.get(key) != value for key, value in had.items() if key != "checksum"):
+    earlier, int8 = (each.build.get("int8", {}) for each in (then, now))
+    if any(int8.get(key) != value for key, value in earlier.items() if key != "checksum"):
         raise RequestError(
             f"The int8 build of run {run.id} cannot be made again: it has left the cache, and the rows, the CPU or "
             "a library have changed. To export a new one that passes the gate, add precision=int8."

@@ -25,7 +25,7 @@ def signature_of(inputs: pa.Schema, answered: pa.Schema, numbers: Collection[str
     """`answered` has the inputs and then the results. `numbers` are the inputs that a CSV file gave as text."""
     given = [ColSpec(AnyType() if each.name in numbers else _input_type(each), each.name) for each in inputs]
     results = [ColSpec(_type(each.type), each.name, not has_gaps) for each in list(answered)[len(given) :]]
-    return ModelSignature(Schema(given), Schema([*given, *results]))
+    return ModelSignature(Schema([*given]), Schema([*given, *results]))
 
 
 def _input_type(field: pa.Field) -> Any:

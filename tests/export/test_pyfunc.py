@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -96,6 +97,19 @@ def test_another_package_of_our_name_is_named(affine):
     script = f"import sys, pipeline; sys.path.insert(0, {str(affine / 'code')!r}); {load}"
     done = subprocess.run([sys.executable, "-Bc", script], capture_output=True, text=True)
     assert f"has imported another, from {Path('pipeline.py').absolute()}" in done.stderr
+
+
+@pytest.mark.slow
+def test_two_exports_with_other_code_share_a_process(affine, echo, monkeypatch):
+    with (shutil.copytree(echo, Path("newer")) / "code/pipeline/errors.py").open("a") as file:
+        file.write("# changed\n")
+    monkeypatch.delenv("PYTHONPATH")
+    script = f"""from mlflow.pyfunc import load_model
+first, second = load_model({str(affine)!r}), load_model("newer")
+print(first.predict([{{"x": [0, 0, 0, 10]}}])["y"][0].round(), second.predict({{"x": ["NA"]}})["y"][0])"""
+    done = subprocess.run([sys.executable, "-Bc", script], capture_output=True, text=True)
+    assert done.stdout == f"{(WEIGHT[3] * 10).round()} NA\n", done.stderr
+    assert f"another version of `pipeline` than the one in {affine}" in done.stderr
 
 
 @pytest.mark.slow
