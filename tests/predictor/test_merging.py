@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 from sentence_transformers import SentenceTransformer
 
 from pipeline import Batching, Predictor, RequestError, RowError
@@ -76,7 +76,7 @@ TABLES = [
 CALLS = st.lists(st.builds(lambda make, texts: make(texts), st.sampled_from(TABLES), TEXTS), min_size=2, max_size=7)
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
 @given(CALLS, st.booleans(), st.sampled_from([Batching(4096), Batching(256), Batching(4096, 3)]))
 def test_any_calls_get_their_own_tables_errors_and_warnings_within_the_budget(encoder, calls, skips, batching):
     predictor = Predictor(encoder.task, encoder.graphs, batching, skips, tables=encoder.tables)
