@@ -13,7 +13,7 @@ from pipeline.export.thaw import thaw
 from pipeline.tasks.table import TASKS
 from tests import language
 from tests.frozen_builds import REPOSITORY, frozen, predicted_with_only
-from tests.makers import predict
+from tests.makers import bert_folder, predict
 from tests.task_cases import CASES, saved_rows
 
 LOOSE = ("parity.min_cosine=0.5", "parity.min_agreement=0", "parity.max_perplexity_ratio=9", "parity.max_cer=9")
@@ -119,4 +119,26 @@ def test_a_gguf_file_that_was_quantised_is_left_behind():
 
     said, rows, expected = frozen_and_moved(CASES["generate"], "engine=ggml", "precision=int8", *LOOSE, make=make)
     assert len(list(Path("moved").rglob("*.gguf"))) == 1
+    assert_same(predicted_with_only(said.packages, "moved", rows).to_pydict(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_an_onnx_source_with_a_dense_step_in_a_pickle():
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.models import Dense, Pooling, Transformer
+
+    def make(folder):
+        modules = [Transformer(str(bert_folder(Path("bert")))), Pooling(32), Dense(32, 8)]
+        SentenceTransformer(modules=modules, device="cpu").save(str(folder), safe_serialization=False)
+        frozen(Path("bert"), "engine=onnxruntime", to="first")
+        for file in Path("first/build").glob("model.onnx*"):
+            if file.suffix != ".json":
+                shutil.copy(file, folder)
+        assert (folder / "2_Dense/pytorch_model.bin").is_file()
+        return folder / "model.onnx"
+
+    said, rows, expected = frozen_and_moved(CASES["embed"], "engine=onnxruntime", "precision=int8", *LOOSE, make=make)
+    assert len(expected["embedding"][0]) == 8 and "torch" not in said.packages
+    assert len(list(Path("moved").rglob("*.onnx"))) == 1 and not any(Path("moved").rglob("*.bin"))
     assert_same(predicted_with_only(said.packages, "moved", rows).to_pydict(), expected)
