@@ -20,6 +20,7 @@ from pipeline.tasks.endpoint import EndpointTask, objects
 from pipeline.tasks.endpoint_rows import file_bytes
 from pipeline.tasks.endpoint_workload import EndpointSpeechWorkload, Exchange, TimedTask
 from pipeline.tasks.listening import ListeningTask
+from pipeline.tasks.speech_workload import ROW_S
 from pipeline.tasks.transcribe import SEGMENT
 from pipeline.tasks.workload import Workload, WorkloadRequest
 
@@ -71,7 +72,9 @@ class EndpointTranscribe(EndpointTask, ListeningTask):
         return columns | {AUDIO_S: answer[AUDIO_S]}
 
     def natural_rows(self) -> Rows:
-        return Rows(pa.table({self.reader.column: [path.read_bytes() for path, _ in built_in_speech()]}))
+        """As WAV, the one format that every server reads."""
+        clips = (Rows(pa.table({self.reader.column: [path.read_bytes()]})) for path, _ in built_in_speech())
+        return Rows(pa.concat_tables([self.excerpt(clip, ROW_S).table for clip in clips]))
 
     def workload(self, build: Build, request: WorkloadRequest) -> Workload:
         clips = ListeningTask.workload(self, build, request)

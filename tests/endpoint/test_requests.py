@@ -71,11 +71,12 @@ def test_the_options_of_generate_are_sent():
 @pytest.mark.slow
 def test_a_recording_is_sent_whole_and_scored():
     wav_file(clip := write("clips/a.wav", b""), sound(0))
-    with scripted({"text": " One two."}) as server:
-        data, url = write("rows.csv", "audio,said\nclips/a.wav,one three\n"), f"{server.url}/v1/audio/transcriptions"
+    with scripted({"text": " Red fox."}) as server:
+        data, url = write("rows.csv", "audio,said\nclips/a.wav,red hen\n"), f"{server.url}/v1/audio/transcriptions"
         columns, record = send(url, "task.language=en", "data.label=said", data=data)
+    assert b"RIFF" in server.requests[0].body
     assert clip.read_bytes() in server.requests[-1].body
-    assert (columns["prediction"], columns["language"]) == (["One two."], ["en"])
+    assert (columns["prediction"], columns["language"]) == (["Red fox."], ["en"])
     assert (record.metrics.wer, record.metrics.audio_s) == (0.5, 2)
 
 
