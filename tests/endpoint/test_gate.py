@@ -11,7 +11,7 @@ from pipeline.build.endpoint_parity import judge_columns, judge_replies
 from pipeline.config.schema import ParityConfig
 from tests.endpoint.scripts import at
 from tests.makers import write
-from tests.servers import llama_server, mlflow_server
+from tests.servers import llama_server, mlflow_server, scripted
 
 VECTORS = np.random.default_rng(0).normal(size=(20, 16))
 ENTITY = {"label": "PER", "start": 0, "end": 3, "score": 0.9}
@@ -119,3 +119,20 @@ mlflow.models.set_model(Pooled())
         gate(f"{url}/invocations", "model=files", f"model.path={bert}")
         with pytest.raises(RunError, match="pooling"):
             gate(f"{url}/invocations", "model=files", f"model.path={bert}", "engine.options.body.first=true")
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_other_transcripts_are_refused(whisper):
+    model = ["model=files", f"model.path={whisper}", "task.language=en"]
+    with Predictor.open([*model, "engine=torch", "stages.build.reference=false"]) as local:
+
+        def heard(seen):
+            clip = seen.body[seen.body.index(b"RIFF") : seen.body.rindex(b"\r\n--")]
+            return {"text": local.predict([clip])["prediction"][0].as_py()}
+
+        with scripted(heard) as server:
+            gate(f"{server.url}/v1", *model)
+            server.script = [{"text": "Thanks for watching."}]
+            with pytest.raises(RunError, match="character error rate"):
+                gate(f"{server.url}/v1", *model)
