@@ -116,7 +116,8 @@ class EndpointGenerate(EndpointTask):
         item, what = (dict, "messages with a role") if self.protocol is Protocol.CHAT else (int, "token ids")
         for position, prompt in enumerate(prompts):
             if isinstance(prompt, list) and not (
-                prompt and all(isinstance(each, item) and (item is int or "role" in each) for each in prompt)
+                prompt
+                and all(isinstance(each, item) and (not isinstance(each, dict) or "role" in each) for each in prompt)
             ):
                 rows.problems.setdefault(position, f"the server's {self.protocol} takes text or a list of {what}")
         return Encoded(np.ones(len(rows), np.int64), lambda at: {"prompts": prompts[at], "numbers": numbers[at]})

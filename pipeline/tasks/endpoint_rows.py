@@ -180,7 +180,7 @@ def file_bytes(source: Path | bytes) -> bytes:
             raise RowError(f"{source} is over {LARGEST_FILE >> 30} GiB, which is too large for one request")
         return source.read_bytes() if isinstance(source, Path) else source
     except OSError as error:
-        raise RowError(f"{source} cannot be read: {error.strerror}") from error
+        raise RowError(f"{source!s} cannot be read: {error.strerror}") from error
 
 
 def _usual_columns(data: Dataset, usual: Sequence[str]) -> list[str]:
