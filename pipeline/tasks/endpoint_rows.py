@@ -37,7 +37,7 @@ class EndpointRows(EndpointTask):
     usual_batch = 32
 
     def wants(self) -> Wants:  # type: ignore[override]
-        return self.local.wants() if self.local else None  # type: ignore[no-any-return]
+        return self.local.wants() if self.local else None
 
     def for_run(self, model: Model, run: RunFacts) -> tuple[EndpointTask, Model]:
         if self.local and self.local.file_column:
