@@ -91,7 +91,7 @@ def _task_changes(context: RunContext, stored: StoredBuild, found: Model) -> dic
     asked = bundled_options("task").get(target := settings.pop("_target_"), target)
     if asked not in ("auto", stored.task):
         raise _fixed(found, f"task={asked}", f"task={stored.task}")
-    defaults = {option.name: option.default for option in fields(stored.task_class)} if asked != "auto" else {}
+    defaults = {option.name: option.default for option in fields(stored.task_class)} if asked != "auto" else {}  # type: ignore[arg-type]
     changes = {key: v for key, v in settings.items() if v != defaults.get(key) or _is_given(context, f"task.{key}")}
     for key in changes.keys() - task_keys()[stored.task]:
         if changes.pop(key) not in (None, SHARED_OPTIONS.get(key)):
