@@ -2,8 +2,10 @@
 
 import difflib
 import importlib.util
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 #: Control characters but tab and newline, those that reorder text, and the stand-ins for a file name's stray bytes.
@@ -84,3 +86,13 @@ def brief(error: BaseException) -> str:
     """A library's error as one line; the run's log has the rest."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0][:400].rstrip(".") if lines else type(error).__name__
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

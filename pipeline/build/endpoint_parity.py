@@ -35,12 +35,13 @@ def judge_transcripts(local: Columns, served: Columns, limits: ParityConfig, sam
 
 def judge_replies(local: Columns, served: Columns, limits: ParityConfig, encode: Callable[[str], list[int]]) -> Verdict:
     """Greedy replies part for good at their first different token, so only the tokens up to that one count."""
-    same = parted = 0
+    same = parted = begin_alike = 0
     for ours, theirs in zip(local["prediction"], served["prediction"], strict=True):
         wanted, got = encode(ours.strip()), encode(theirs.strip())
         common = next((at for at, pair in enumerate(zip(wanted, got, strict=False)) if len({*pair}) > 1), None)
         same += max(1, len(wanted)) if wanted == got else min(len(wanted), len(got)) if common is None else common
         parted += wanted != got
+        begin_alike += wanted[:1] == got[:1]
     counts = zip(local.get("prompt_tokens", ()), served.get("prompt_tokens", ()), strict=False)
     counted = [(ours, theirs) for ours, theirs in counts if theirs is not None]
     figures = {"agreement": same / (same + parted), "agrees_on": "tokens", "prompts_counted": len(counted)}
@@ -50,6 +51,9 @@ def judge_replies(local: Columns, served: Columns, limits: ParityConfig, encode:
             f"a prompt of {unequal[0][0]} tokens has {unequal[0][1]} on the server, and {len(unequal)} of "
             f"{len(counted)} prompts differ so. Check the server's chat template and tokenizer",
         )
+    # A few long replies that are equal would outweigh any number that are wrong from the start.
+    if 2 * begin_alike < (count := len(local["prediction"])) and limits.min_agreement is None:
+        return Verdict(figures, f"only {begin_alike} of {count} replies begin as the model's. Check the server's model")
     least = LIMITS["int4"][0] if limits.min_agreement is None else limits.min_agreement
     found = f"next-token agreement is {figures['agreement']:.3f}, and parity.min_agreement is {least:g}"
     return Verdict(figures, f"{found}. Check the server's model" if same < least * (same + parted) else None)
@@ -97,7 +101,7 @@ def _agreement(
     name: str, wanted: Sequence[Any], got: Sequence[Any], limits: ParityConfig
 ) -> tuple[dict[str, Any], Any]:
     ours, theirs = Counter(_items(wanted)), Counter(_items(got))
-    share = 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+    share = 2 * (ours & theirs).total() / total if (total := ours.total() + theirs.total()) else 1.0
     least = CLASSIFIER_AGREEMENT if limits.min_agreement is None else limits.min_agreement
     found = f"agreement on '{name}' is {share:.3f}, and parity.min_agreement is {least:g}. Check the server's model"
     return {"agreement": share}, share < least and found
@@ -106,7 +110,7 @@ def _agreement(
 def _items(cells: Sequence[Any]) -> Iterator[tuple[int, str]]:
     """Each row's value, or each of its entities or objects by all but their scores and boxes."""
     for row, cell in enumerate(cells):
-        if isinstance(cell, list) and cell and all(isinstance(each, dict) for each in cell):
+        if isinstance(cell, list) and all(isinstance(each, dict) for each in cell):
             yield from ((row, repr(sorted(p for p in each.items() if p[0] not in ("score", "box")))) for each in cell)
         else:
             yield row, repr(cell)

@@ -7,6 +7,8 @@ from typing import Any
 from pipeline.config.bundled import bundled_options, task_keys
 from pipeline.config.steps import steps_in
 
+#: Engine options with one of these words in their name make a runtime write files.
+WRITES_FILES = re.compile(r"path|folder|prefix|dump|debug|context|(?<!pro)file|dir(?!ect(?!ory))", re.IGNORECASE)
 BOOKKEEPING = (
     *("tracking", "sweep", "tune", "output_dir", "timeout_s", "objective"),
     *("job.address", "job.output", "job.overwrite"),

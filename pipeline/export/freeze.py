@@ -2,10 +2,8 @@
 
 import base64
 import copy
-import logging
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from pipeline.config.bundled import task_keys
 from pipeline.config.schema import DataConfig, ParityConfig
 from pipeline.data.memory import TableDataset
 from pipeline.engines.onnxruntime.providers import to_dispatches
-from pipeline.errors import RequestError, UnsupportedError
+from pipeline.errors import RequestError, UnsupportedError, without_warnings
 from pipeline.export.example_rows import example_for
 from pipeline.export.frozen import Frozen
 from pipeline.export.thaw import opened
@@ -48,7 +46,8 @@ def freeze(context: RunContext, folder: Path) -> Frozen:
     with explaining_full_disk(folder, "Free some space, or export to another disk."):
         replace(stored, machine=machine_of(stored.build, packages)).write(folder)
     # What is read back must give the answers of the run's own build.
-    with opened(StoredBuild.read(folder), streams=1, always_checks=True) as predictor, _quietly():
+    # A warning about an example, such as a reply that was cut short, would read as one about the user's rows.
+    with opened(StoredBuild.read(folder), streams=1, always_checks=True) as predictor, without_warnings():
         results = predictor.predict(stored.example.slice(0, 1))
     outputs, build = pa.schema(list(results.schema)[stored.example.num_columns :]), stored.build
     summary = {
@@ -95,17 +94,6 @@ def _stored(context: RunContext, folder: Path) -> StoredBuild:
     # The model notes whatever the task asks of it.
     stored.own_task()
     return stored
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """A warning about an example, such as a reply that was cut short, would read as one about the user's rows."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _for_any_machine(build: Build) -> Build:

@@ -105,6 +105,11 @@ def _require_same_model(context: RunContext, original: Original) -> None:
         )
     step = f"steps.{record.step.name}." if record.step else ""
     require_same_digests(run, {f"{step}model": record.model.sha256}, original.config)
+    has_other_files = original.part(record).data.get("files_sha256") != record.data.get("files_sha256")
+    if has_other_files and context.config.task.get("json_schema") and f"{step}task.json_schema" not in original.given:
+        raise RequestError(
+            f"The schema of run {run.id} has changed. Restore it, or name it in {step}task.json_schema=."
+        )
 
 
 def _require_same_build(now: RunRecord, original: Original) -> None:

@@ -36,4 +36,8 @@ def _without_places(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     key, equals, given = value.partition("=") if re.match(r"[+\w.]+=", value) else ("", "", value)
-    return key + equals + (PurePath(given).name if given.startswith(("/", "~/")) else FOLDERS.sub("", given))
+    return (
+        key
+        + equals
+        + (PurePath(given).name if given.startswith(("/", "~/", "../", "file:")) else FOLDERS.sub("", given))
+    )

@@ -1,7 +1,7 @@
 """A gated build with its task, as a frozen folder holds it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ import pyarrow as pa
 from pipeline.build.build import Build
 from pipeline.config.bundled import bundled_target
 from pipeline.config.schema import DataConfig, ParityConfig
+from pipeline.config.settings import WRITES_FILES
 from pipeline.config.targets import import_object
 from pipeline.data.memory import TableDataset
 from pipeline.engines.choice import DeviceRequest, choose_device
@@ -57,6 +58,8 @@ class StoredBuild:
                 raise ValueError(f"it names the unknown task '{said['task']}'")
             (engine,) = engines_for(EngineType((settings := said.pop("engine"))["name"]))
             engine.options, engine.providers, engine.strict = map(settings.get, ("options", "providers", "strict"))
+            if risky := next(_that_write_files([engine.options, engine.providers]), None):
+                raise ValueError(f"its engine option {risky} chooses where files go")
             model = replace(said.pop("model"), frozen=FrozenFacts(folder, said.pop("findings"), takes_paths))
             return cls(model, replace(said.pop("build"), engine=engine), example=example, **said)
 
@@ -110,3 +113,12 @@ class StoredBuild:
             raise UnavailableError(f"{what}, and {found.name} lacks {precision}. {fix}")
         target = replace(build.target, device=found.device, threads=threads)
         return replace(build, target=target, device=replace(found, reason="exported"), engine_reason="exported")
+
+
+def _that_write_files(options: Any) -> Iterator[str]:
+    """An export may come from anyone who can write to a registry. A number, such as a length, names no file."""
+    if isinstance(options, Mapping):
+        yield from (key for key, value in options.items() if WRITES_FILES.search(key) and type(value) is not int)
+    if isinstance(options, Mapping | list | tuple):
+        for child in options.values() if isinstance(options, Mapping) else options:
+            yield from _that_write_files(child)

@@ -51,6 +51,10 @@ def compare_with_model(context: RunContext) -> dict[str, Any]:
     if not (answered := [pair for pair in pairs if not any(row.get(ERROR) for row in pair)]):
         cause = next(row[ERROR] for pair in pairs for row in pair if row.get(ERROR))
         raise RunError(f"No row was answered by both the server and {model.name}: {cause}.")
+    refusals = [theirs[ERROR] for ours, theirs in pairs if theirs.get(ERROR) and not ours.get(ERROR)]
+    if len(refusals) > len(answered):
+        asked = len(refusals) + len(answered)
+        raise RunError(f"The server refuses {len(refusals)} of {asked} rows that {model.name} answers: {refusals[0]}.")
     ours, theirs = (
         {name: [row[name] for row in side] for name in shown(list(side[0]))} for side in zip(*answered, strict=True)
     )

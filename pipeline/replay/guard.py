@@ -7,14 +7,12 @@ from typing import Any
 
 from pipeline.config.bundled import bundled_options
 from pipeline.config.endpoint import is_loopback
-from pipeline.config.settings import leaves
+from pipeline.config.settings import WRITES_FILES, leaves
 from pipeline.errors import RequestError
 from pipeline.sources.python import TINY
 
 log = logging.getLogger(__name__)
 
-#: Engine options with one of these words in their name make a runtime write files.
-WRITES_FILES = re.compile(r"path|folder|prefix|dump|debug|context|(?<!pro)file|dir(?!ect(?!ory))", re.IGNORECASE)
 #: Stored text is never resolved here. This kind would read the environment wherever the new run's config was.
 RESOLVER_CALL = re.compile(r"\$\{[^}]*:")
 SERVER_URL = re.compile(r"(steps\.[^.]+\.)?engine(_options)?\..*\.url")

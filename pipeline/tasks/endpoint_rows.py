@@ -108,7 +108,13 @@ class EndpointRows(EndpointTask):
         if self.echoed is None:
             is_same = (name for name in found if name in sent and _is_echo(sent[name], found[name]))
             self.echoed = list(is_same)
+        for name in sent.keys() & found.keys() & {*self.echoed}:
+            if not _is_echo(sent[name], found[name]):
+                raise EndpointError(f"the server's '{name}' is a result, and not the input's. Rename that column")
         found = {name: values for name, values in found.items() if name not in self.echoed} or found
+        # An exported chain gives a bad row the results of its earlier steps.
+        if failure := next((text for text in found.get("error", ()) if str(text).startswith("step ")), None):
+            raise EndpointError(f"the server fails a row: {failure}", Fault.ROWS)
         # An export that skips bad rows gives them no values, and says why.
         for row in zip(*(values for name, values in found.items() if name != "error"), strict=True):
             if all(value is None for value in row):
@@ -194,11 +200,18 @@ def _usual_columns(data: Dataset, usual: Sequence[str]) -> list[str]:
 
 
 def _is_echo(sent: list[Any], found: list[Any]) -> bool:
-    """A file comes back as base64, and a number that was sent as text may come back as a number."""
-    return any(
-        not (isinstance(ours, str) and isinstance(theirs, str)) or ours == theirs
-        for ours, theirs in zip(sent, found, strict=True)
-    )
+    return any(map(_is_given_back, sent, found))
+
+
+def _is_given_back(ours: Any, theirs: Any) -> bool:
+    """A file comes back as base64, and a number that was sent as text may come back as a rounded number."""
+    if ours in (None, theirs) or isinstance(ours, bytes | dict):
+        return True
+    try:
+        numbers = np.array([ours, theirs], np.float64)
+    except (TypeError, ValueError):
+        return isinstance(ours, list) and isinstance(theirs, list) and _is_echo(ours, theirs)
+    return bool(np.allclose(numbers[0], numbers[1], atol=0, equal_nan=True))
 
 
 def _column(values: list[Any]) -> pa.Array:

@@ -33,6 +33,8 @@ ENTITY = {"label": "PER", "start": 0, "end": 3, "score": 0.9}
         ({"prediction": ["a", "b"]}, {"prediction": ["a", "a"]}, {"min_agreement": 0.5}, None),
         ({"entities": [[ENTITY], []]}, {"entities": [[ENTITY | {"score": 0.8}], []]}, {}, None),
         ({"entities": [[ENTITY], []]}, {"entities": [[ENTITY | {"end": 4}], []]}, {}, "entities"),
+        ({"entities": [[ENTITY]] + [[]] * 99}, {"entities": [[]] * 100}, {}, "is 0.000"),
+        ({"entities": [[], []]}, {"entities": [[], []]}, {}, None),
     ],
 )
 def test_columns(local, served, limits, cause):
@@ -54,6 +56,11 @@ def test_replies(replies, counts, agreement, cause):
     verdict = judge_replies(local, {"prediction": replies, "prompt_tokens": counts}, ParityConfig(), list)
     assert verdict.figures["agreement"] == pytest.approx(agreement)
     assert cause in verdict.shortfall if cause else verdict.shortfall is None
+
+
+def test_one_long_reply_that_is_right_does_not_outweigh_the_wrong_ones():
+    local, served = ({"prediction": ["a" * 50, *rest]} for rest in ("bc", "xy"))
+    assert "only 1 of 3 replies" in judge_replies(local, served, ParityConfig(), list).shortfall
 
 
 def gate(url, *overrides):

@@ -147,3 +147,19 @@ def test_steps_on_servers_need_no_model():
         steps = {"twice": twice, "vector": vector | {"data": {"column": "twice_prediction"}}}
         columns, _, _ = chain(steps, write("rows.txt", "a\nbc\n"), "device=auto")
     assert columns["vector_embedding"] == [vector_of("aa"), vector_of("bcbc")]
+
+
+def test_a_result_that_is_named_like_an_input_is_kept():
+    write("rows.jsonl", '{"age": 3, "score": 7}\n{"age": 4, "score": 8}\n')
+    with scripted(records_of(lambda row: {"score": row["age"] / 10})) as server:
+        columns, _ = send(f"{server.url}/invocations", data="rows.jsonl")
+    assert columns == {"age": [3, 4], "score": [7, 8], "score_output": [0.3, 0.4]}
+
+
+def test_a_row_that_fails_in_a_served_chain_s_later_step_has_failed():
+    def answer(row):
+        return {"one_size": 1, "error": "step two: too long" if len(row["text"]) == 16 else None}
+
+    with scripted(records_of(answer)) as server:
+        columns, record = send(f"{server.url}/invocations", "job.on_error=skip")
+    assert record.metrics.rows_failed == 1 and "step two: too long" in str(columns["error_output"][-1])

@@ -82,6 +82,8 @@ def test_the_file_can_name_no_code_and_no_other_place(net):
         lambda said: said.update(seed={"$": "pathlib.Path"}),
         lambda said: said.update(task="../engine/torch"),
         lambda said: said["engine"].update(name="pathlib.Path"),
+        lambda said: said["engine"].update(options={"optimized_model_filepath": "mine.txt"}),
+        lambda said: said["engine"].update(providers=[["CPUExecutionProvider", {"cache_dir": "mine"}]]),
         lambda said: said["build"]["model"]["path"].update(value=str(net)),
         lambda said: said["build"]["model"]["path"].update(value="../net.onnx"),
     ):

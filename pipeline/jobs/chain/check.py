@@ -1,6 +1,5 @@
 """Check a whole chain before its first step runs. What is cheapest to find is looked for first, in every step."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from pipeline.config.endpoint import is_endpoint
 from pipeline.config.steps import Step, in_step
 from pipeline.config.targets import instantiate, instantiate_stage, stage_order
 from pipeline.data.dataset import Dataset
-from pipeline.errors import RequestError
+from pipeline.errors import RequestError, without_warnings
 from pipeline.files import user_path
 from pipeline.jobs.chain.check_columns import ChainColumns, ExpectedData
 from pipeline.models.language import config_of
@@ -83,7 +82,8 @@ def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None
     if not (data.is_typed and type(task).__module__.startswith("pipeline.")):
         return None
     model = with_optional_inputs(model, {*data.config.inputs, *data.config.shapes, *data.unnamed_choices})
-    with _hinting_at_earlier_steps(data), _without_warnings():
+    # The step gives the warnings when it runs.
+    with _hinting_at_earlier_steps(data), without_warnings():
         data.require(task.wants(model) if task.follows_the_model else task.wants())
         task, model = task.for_run(model, run_facts(context))
         check_group(task, data.config.group)
@@ -113,14 +113,3 @@ def _hinting_at_earlier_steps(data: ExpectedData) -> Iterator[None]:
         cause, newline, findings = str(error).partition("\n")
         hint = f"To read an earlier step's result, set data.column={data.unread_results[0]}."
         raise type(error)(f"{cause} {hint}{newline}{findings}") from None
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The step gives them when it runs."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
