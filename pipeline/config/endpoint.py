@@ -31,7 +31,9 @@ def is_loopback(url: str) -> bool:
 
 def keep_options_apart(config: DictConfig, master: DictConfig) -> None:
     """In a sweep over the endpoint and other engines, `engine.options.url` and its kin are the endpoint's alone."""
-    swept = [text for text in master.hydra.overrides.task if key_in(text) == "engine"]
+    # Unresolved, since an override may refer to a job that has not started.
+    typed: Any = OmegaConf.to_container(master.hydra.overrides.task)
+    swept = [text for text in typed if key_in(text) == "engine"]
     swept.append(str(OmegaConf.select(master, "hydra.sweeper.params.engine")))
     is_mixed = any("endpoint" in text for text in swept)
     target = OmegaConf.select(config, "engine._target_")
