@@ -10,7 +10,6 @@ names the /embeddings or /invocations of one that runs.
 import argparse
 import json
 import logging
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,8 +17,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from bare import TIMING_LOOP, compared
+
 import pipeline
-from pipeline.jobs.statistics import interval_factor
 from pipeline.sources.hub import HubSource
 from tests.servers import gguf_of, llama_server
 
@@ -28,7 +28,7 @@ TEXT = "A man is playing a guitar on the street."
 
 # The loop that a user would write, with nothing of ours in the process. It does not even decode the reply.
 BARE = """
-import http.client, statistics, sys, time, urllib.parse
+import http.client, sys, urllib.parse
 url, body, seconds, warm_up = urllib.parse.urlsplit(sys.argv[1]), sys.argv[2].encode(), *map(float, sys.argv[3:])
 connection = http.client.HTTPConnection(url.netloc)
 def call():
@@ -37,11 +37,6 @@ def call():
     assert response.read() and response.status == 200
 for _ in range(int(warm_up)):
     call()
-samples, end = [], time.perf_counter() + seconds
-while (start := time.perf_counter()) < end:
-    call()
-    samples.append(time.perf_counter() - start)
-print(statistics.median(samples) * 1000)
 """
 
 
@@ -58,17 +53,11 @@ def against_a_bare_client(url: str, rounds: int, folder: Path) -> None:
         return metrics.latency_p50_ms
 
     def bare() -> float:
-        return float(subprocess.check_output([sys.executable, "-c", BARE, url, body, str(SECONDS), str(WARM_UP)]))
+        return float(
+            subprocess.check_output([sys.executable, "-c", BARE + TIMING_LOOP, url, body, str(SECONDS), str(WARM_UP)])
+        )
 
-    pairs = [{side: side() for side in ((ours, bare) if turn % 2 else (bare, ours))} for turn in range(rounds)]
-    ratios = [pair[ours] / pair[bare] for pair in pairs]
-    ratio, factor = statistics.geometric_mean(ratios), interval_factor(ratios) or 1
-    print(
-        f"reported p50 {statistics.median(p[ours] for p in pairs):.2f} ms, "
-        f"bare client {statistics.median(p[bare] for p in pairs):.2f} ms, "
-        f"median difference {statistics.median(p[ours] - p[bare] for p in pairs):+.2f} ms, "
-        f"ratio {ratio:.3f} (95%: {ratio / factor:.3f}-{ratio * factor:.3f}, {rounds} pairs)"
-    )
+    print(compared(ours, bare, rounds))
 
 
 def main() -> None:

@@ -14,15 +14,16 @@ import sys
 import tempfile
 import time
 
+from bare import TIMING_LOOP, compared
+
 import pipeline
-from pipeline.jobs.statistics import interval_factor
 from pipeline.jobs.timing import TimingPlan, time_calls
 
 SECONDS = 1.5
 
 # The loops a user would write, with nothing of ours in the process.
 BARE = """
-import statistics, sys, time
+import sys
 import numpy as np
 engine, path, threads, seconds = sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
 ids = np.random.default_rng(0).integers(4, 30000, (1, 128))
@@ -42,11 +43,6 @@ else:
     call = torch.inference_mode()(lambda: model(**tensors))
 for _ in range(11):
     call()
-samples, end = [], time.perf_counter() + seconds
-while (start := time.perf_counter()) < end:
-    call()
-    samples.append(time.perf_counter() - start)
-print(statistics.median(samples) * 1000)
 """
 
 
@@ -62,16 +58,11 @@ def against_a_bare_loop(engine: str, rounds: int, output_dir: str) -> None:
 
     def bare() -> float:
         arguments = map(str, (engine, build.model.path, build.target.threads, SECONDS))
-        return float(subprocess.check_output([sys.executable, "-c", BARE, *arguments], stderr=subprocess.DEVNULL))
+        return float(
+            subprocess.check_output([sys.executable, "-c", BARE + TIMING_LOOP, *arguments], stderr=subprocess.DEVNULL)
+        )
 
-    pairs = [{side: side() for side in ((ours, bare) if turn % 2 else (bare, ours))} for turn in range(rounds)]
-    ratios = [pair[ours] / pair[bare] for pair in pairs]
-    ratio, factor = statistics.geometric_mean(ratios), interval_factor(ratios) or 1
-    print(
-        f"{engine}: reported p50 {statistics.median(p[ours] for p in pairs):.2f} ms, "
-        f"bare loop {statistics.median(p[bare] for p in pairs):.2f} ms, "
-        f"ratio {ratio:.3f} (95%: {ratio / factor:.3f}-{ratio * factor:.3f}, {rounds} pairs)"
-    )
+    print(f"{engine}: {compared(ours, bare, rounds)}")
 
 
 def loop_cost() -> None:

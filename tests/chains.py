@@ -14,7 +14,7 @@ from pipeline.config.targets import stage_order
 from pipeline.jobs.chain.folder import ChainFolder
 from pipeline.jobs.chain.join import write_output
 from pipeline.jobs.chain.opening import open_chain
-from pipeline.jobs.predict.progress_folder import holding
+from pipeline.jobs.predict.progress_folder import has_saved_rows, holding
 from pipeline.records.run import Section, sections
 from pipeline.runs.launch import Launch
 from pipeline.runs.worker import run_step
@@ -33,7 +33,7 @@ def chain(steps, data, *overrides, output="out.parquet"):
         config = sections(checked(launch.compose()))
     record, metrics, folder = _record(), Section(), ChainFolder.of(config)
     packed = open_chain(config, record)
-    with holding(folder.home, lambda: "output" not in record.data and folder.has_saved_rows()):
+    with holding(folder.home, lambda: "output" not in record.data and has_saved_rows(folder.home)):
         for step in steps_of(config):
             own = _record(step=Section(name=step.name))
             with mock.patch("pipeline.jobs.predict.job.FreshCall", called_here), in_step(step.name):

@@ -34,10 +34,13 @@ def text_column(texts: Sequence[str]) -> pa.Array:
     return bytes_column([text.encode() for text in texts]).view(pa.string())
 
 
+def with_nulls(column: pa.Array, is_valid: NDArray[np.bool_]) -> pa.Array:
+    """A flat column that was just made, with null wherever `is_valid` is false."""
+    return pa.Array.from_buffers(column.type, len(column), [to_arrow(is_valid).buffers()[1], *column.buffers()[1:]])
+
+
 def optional_texts(texts: Sequence[str | None]) -> pa.Array:
-    is_valid = to_arrow(np.array([text is not None for text in texts], bool))
-    _, *rest = text_column([text or "" for text in texts]).buffers()
-    return pa.Array.from_buffers(pa.string(), len(texts), [is_valid.buffers()[1], *rest])
+    return with_nulls(text_column([text or "" for text in texts]), np.array([text is not None for text in texts], bool))
 
 
 def bytes_column(cells: Sequence[bytes]) -> pa.Array:
@@ -52,9 +55,8 @@ def records_column(counts: Sequence[int], fields: Mapping[str, NDArray[Any]]) ->
 
 
 def nullable_integers(values: Sequence[int | None]) -> pa.Array:
-    is_valid = to_arrow(np.array([value is not None for value in values], bool))
-    numbers = pa.py_buffer(np.array([value or 0 for value in values], np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(values), [is_valid.buffers()[1], numbers])
+    numbers = to_arrow(np.array([value or 0 for value in values], np.int64))
+    return with_nulls(numbers, np.array([value is not None for value in values], bool))
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any] | None:

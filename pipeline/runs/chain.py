@@ -15,7 +15,7 @@ from pipeline.config.steps import Step, in_step, steps_in, steps_of
 from pipeline.errors import RequestError
 from pipeline.files import read_json_if_present, write_json
 from pipeline.jobs.chain.folder import ChainFolder
-from pipeline.jobs.predict.progress_folder import holding
+from pipeline.jobs.predict.progress_folder import has_saved_rows, holding
 from pipeline.records.run import STEPS_FOLDER, RunRecord, Section, sections
 from pipeline.runs.helpers import Helpers
 from pipeline.runs.supervisor import RunRequest, Steps, Supervisor, for_worker
@@ -64,7 +64,7 @@ class ChainSupervisor(Supervisor):
         # The steps' MLflow runs can name their parent only once it is there.
         self._tracker.settle()
         folder = ChainFolder.of(config)
-        with holding(folder.home, lambda: "output" not in record.data and folder.has_saved_rows()):
+        with holding(folder.home, lambda: "output" not in record.data and has_saved_rows(folder.home)):
             with self._timed("steps"):
                 for step in self._steps:
                     with self._turn(step) as shared:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.build.parity import ORDERED_ROWS, TIED_WITHIN, Parity, compare
-from pipeline.data.arrays import to_arrow
+from pipeline.data.arrays import to_arrow, with_nulls
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, require_package
@@ -65,7 +65,8 @@ def ranked(results: Iterable[tuple[Rows, pa.Table]], group: str, pair: Sequence[
     order = done[np.lexsort((-logits[done], group_of[done]))]
     ranks = np.zeros(len(logits), np.int64)
     ranks[order] = np.arange(len(order)) - _run_starts(group_of[order]) + 1
-    return {"score": _where(is_done, scores), "rank": _where(is_done, ranks), GROUP: to_arrow(group_of)}
+    score, rank = (with_nulls(to_arrow(values), is_done) for values in (scores, ranks))
+    return {"score": score, "rank": rank, GROUP: to_arrow(group_of)}
 
 
 def _run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
@@ -73,11 +74,6 @@ def _run_starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
     starts = np.arange(len(keys[0]))
     starts[1:][np.all([key[1:] == key[:-1] for key in keys], axis=0)] = 0
     return np.maximum.accumulate(starts)
-
-
-def _where(is_valid: NDArray[np.bool_], values: NDArray[Any]) -> pa.Array:
-    column = to_arrow(values)
-    return pa.Array.from_buffers(column.type, len(column), [to_arrow(is_valid).buffers()[1], column.buffers()[1]])
 
 
 def compare_ranks(expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:

@@ -41,10 +41,6 @@ class Answer(Generic[T]):
     sent_s: float
     received_s: float
 
-    @property
-    def latency_s(self) -> float:
-        return self.received_s - self.sent_s
-
 
 class Client(AbstractContextManager["Client"]):
     """Many threads may use it at once, each on a connection of its own. With `retry` off, nothing is sent twice."""

@@ -27,6 +27,3 @@ class ChainFolder:
 
     def note(self, step: str) -> Path:
         return self.results(step).with_suffix(".json")
-
-    def has_saved_rows(self) -> bool:
-        return any(self.home.glob("steps/*/*/*.arrow")) or any(self.home.glob("*/*.arrow"))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from pipeline.data.arrays import as_mask, fixed_width, taken, to_arrow
 from pipeline.errors import RequestError
 from pipeline.files import replacing
-from pipeline.jobs.predict.progress_folder import empty, holding
+from pipeline.jobs.predict.progress_folder import empty, has_saved_rows, holding
 from pipeline.predictor.batches import ERROR, ROW, Stopwatch
 
 JOURNAL_FORMAT = 1
@@ -44,7 +44,7 @@ class Journal:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with holding(self.home, lambda: any(self.home.glob("**/*.arrow"))):
+        with holding(self.home, lambda: has_saved_rows(self.home)):
             self.folder.mkdir(exist_ok=True)
             self._adopt_former()
             for draft in self.home.glob("**/.*.tmp"):

@@ -41,6 +41,11 @@ def holding(home: Path, is_worth_keeping: Callable[[], bool]) -> Iterator[None]:
                     home.rmdir()
 
 
+def has_saved_rows(home: Path) -> bool:
+    """Whether any journal in it has a chunk, be it a job's or a step's."""
+    return any(home.glob("**/*.arrow"))
+
+
 def empty(home: Path) -> None:
     """Delete all that is saved for this output. The lock stays until it is let go."""
     for entry in home.glob("*"):
