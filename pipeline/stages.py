@@ -81,8 +81,8 @@ def load(context: RunContext) -> None:
 def build(context: RunContext, reference: bool = True) -> None:
     """Convert and gate the model. `reference` is whether to compare our columns with the reference library's."""
     task, model = context.task, context.model
-    earlier = context.job.earlier_int8(context)
-    builder = builder_for(context, context.hints, earlier_int8=earlier, **task.build_settings())
+    earlier = {"earlier_int8": context.job.earlier_int8(context), "has_saved_rows": context.job.saved_rows(context)}
+    builder = builder_for(context, context.hints, **earlier, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
     if model.frozen and not is_endpoint(context.config.engine):
         built = exported_build(context)

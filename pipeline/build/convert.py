@@ -41,7 +41,7 @@ def convert(build: Build, settings: BuildSettings, samples: Callable[[], Samples
 
     is_onnx, is_recast = build.model.format is Format.ONNX, target.precision != source.precision
     if is_onnx and is_recast and target.precision == "int8":
-        build = to_int8(build, gate(), limits, settings.earlier_int8)
+        build = to_int8(build, gate(), limits, settings.earlier_int8, settings.has_saved_rows)
     elif is_onnx and is_recast and target.precision == "fp16" and engine.needs_fp16_file:
         build = rewritten(fusion.fused(build) if engine.fusion == "on" else build, "fp16", _to_fp16)
     elif is_onnx and engine.fusion == "on":

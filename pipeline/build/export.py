@@ -62,10 +62,15 @@ def rewritten(build: Build, how: Any, write: Callable[[Path, Path], None]) -> Bu
                 f"{type(error).__name__}: {brief(error)}. Try another precision or engine."
             ) from error
 
-    key = key_of(build.model.sha256, how, OnnxRuntimeEngine().version(), version("onnx"), version("onnxscript"))
+    key = rewrite_key(build, how)
     folder, cache_hit = cached_folder("builds", key, fill)
     model = derived_model(build.model, folder / "model.onnx", key)
     return replace(build, model=model, cache_hit=build.cache_hit and cache_hit)
+
+
+def rewrite_key(build: Build, how: Any) -> str:
+    """The `sha256` of the model that `rewritten` gives."""
+    return key_of(build.model.sha256, how, OnnxRuntimeEngine().version(), version("onnx"), version("onnxscript"))
 
 
 def cached_rewrite(build: Build, key: str) -> Build | None:

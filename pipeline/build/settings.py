@@ -1,6 +1,6 @@
 """The keys that `GraphBuilder.with_config` understands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from pipeline.errors import RequestError, nearest, suggest
 from pipeline.speech.transcript import SpeechOptions
 
 #: A caller's own key may well look like one of these, as `encoder` does.
-COMMON_WORDS = ("encoder_s", "speech_options", "earlier_int8")
+COMMON_WORDS = ("encoder_s", "speech_options", "earlier_int8", "has_saved_rows")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class BuildSettings:
     model_name: str | None = None
     #: For an update, the `int8` note of the build that made the earlier results.
     earlier_int8: Any = None
+    #: For a job that was interrupted, whether a given build made its saved rows.
+    has_saved_rows: Callable[[Any], bool] | None = None
 
     @classmethod
     def from_config(cls, config: Any) -> Self:

@@ -125,7 +125,8 @@ def _print_details(record: RunRecord) -> None:
     cached = {"build": " (cached)" if record.build.get("cache_hit") else ""}
     say("Stages:", ", ".join(f"{name} {s.seconds:.1f} s{cached.get(name, '')}" for name, s in record.stages.items()))
     if int8 := record.build.get("int8"):
-        say(f"int8: {int8.recipe}, with {len(int8.float_layers)} layers kept in float")
+        adjusted = f" and {int8.adjustment}" if "adjustment" in int8 else ""
+        say(f"int8: {int8.recipe}{adjusted}, with {len(int8.float_layers)} layers kept in float")
     if reference := record.build.get("reference"):
         say(f"Reference library: {_reference_finding(reference)}")
     if "output" in record.data:

@@ -1,5 +1,6 @@
 """What a stage is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -44,6 +45,10 @@ class JobHooks:
 
     def earlier_int8(self, context: "RunContext") -> dict[str, Any] | None:
         """The record's `build.int8` of the job whose results this one would keep."""
+        return None
+
+    def saved_rows(self, context: "RunContext") -> Callable[[Build], bool] | None:
+        """If the job may have been interrupted, a test of whether a build made the rows that it saved."""
         return None
 
     def get_ready(self, context: "RunContext") -> None:

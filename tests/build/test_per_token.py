@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from pipeline.build.quantise.layers import quantise
 from pipeline.build.quantise.per_token import scale_per_token
-from pipeline.build.quantise.search import Int8Recipe
+from pipeline.build.quantise.quantiser import quantise
+from pipeline.build.quantise.recipe import Int8Recipe
 
 
 def test_one_large_token_does_not_round_the_others_away(tmp_path):
@@ -16,8 +16,7 @@ def test_one_large_token_does_not_round_the_others_away(tmp_path):
         '<ir_version: 9, opset_import: ["": 20]> net (float[N, T, 32] x) => (float[N, T, 32] y) { y = MatMul(x, w) }'
     )
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
-    onnx.save(model, tmp_path / "source.onnx")
-    quantise(tmp_path / "source.onnx", path := tmp_path / "int8.onnx", Int8Recipe("dynamic", True), [], [])
+    quantise(model, path := tmp_path / "int8.onnx", Int8Recipe("dynamic", True), [])
 
     def error():
         (found,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": tokens})

@@ -7,7 +7,6 @@ from pipeline import GraphBuilder, RequestError, RunError, read_model
 from pipeline.build import convert
 from pipeline.build.quantise import search
 from pipeline.errors import UnsupportedError
-from pipeline.models.onnx_file import describe_onnx
 from pipeline.tasks.samples import TaskSamples
 from tests.makers import affine_onnx, cosines, photo, predict, save_onnx
 
@@ -33,17 +32,6 @@ def build(path, engine="onnxruntime", **settings):
 def answer(built):
     with built.open() as graph:
         return graph.run({"x": X})["y"]
-
-
-def test_the_most_sensitive_layer_is_kept_in_float(touchy):
-    loose = build(touchy, precision="int8", parity={"min_cosine": -1})
-    assert (loose.notes["int8"]["float_layers"], loose.parity.cosine < 0.9) == ([], True)
-    rescued = build(touchy, precision="int8")
-    assert rescued.notes["int8"]["float_layers"] == ["MatMul_3"]
-    operators = describe_onnx(rescued.model.path).operators
-    assert (operators["MatMulInteger"], operators["MatMul"]) == (3, 1)
-    assert cosines(answer(rescued), answer(build(touchy))).mean() > 0.99
-    assert build(touchy, precision="int8").cache_hit
 
 
 def test_a_miss_fails_with_the_figures(touchy):

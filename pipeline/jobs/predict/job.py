@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from pipeline.jobs.predict.delivery import Delivery, ToOutput
 from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.output import OutputFile
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
-from pipeline.jobs.predict.progress_folder import progress_folder
+from pipeline.jobs.predict.progress_folder import has_saved_rows, progress_folder
 from pipeline.jobs.predict.row_files import FileJournal, check_folder
 from pipeline.jobs.predict.row_index import WHOLE_JOB
 from pipeline.jobs.predict.session import predict
@@ -75,6 +76,12 @@ class Predict(PredictConfig, Job):
         own = stored.get(context.record.step.get("name", WHOLE_JOB))
         return own.int8 if own else None
 
+    def saved_rows(self, context: RunContext) -> Callable[[Build], bool] | None:
+        home = progress_folder(self.output, context.config.output_dir, "")
+        if context.config.precision != "int8" or context.record.step or not has_saved_rows(home):
+            return None
+        return lambda build: self._journal_of(context, context.prepared_task, build).has_rows()
+
     def get_ready(self, context: RunContext) -> None:
         """Open the model in a process of its own, where no conversion has touched the memory peak."""
         if self.profile:
@@ -126,15 +133,15 @@ class Predict(PredictConfig, Job):
             former.prepare(context.model, context.data)
         except RequestError:
             return
-        if self._journal_of(context, former).has_rows():
+        if self._journal_of(context, former, context.build).has_rows():
             reason = f"This job's saved rows are those of the task {former.name}, so it goes on with that"
             log.warning("%s. To start afresh, set task=%s.", reason, context.task.name)
             context.task = context.prepared_task = former
             context.record.task.update(name=former.name, reason=reason)
 
-    def _journal_of(self, context: RunContext, task: Task) -> Journal:
+    def _journal_of(self, context: RunContext, task: Task, build: Build) -> Journal:
         assert context.data is not None
-        parts = [context.build.identity(), task.identity(), context.data.identity(), context.data.label_column]
+        parts = [build.identity(), task.identity(), context.data.identity(), context.data.label_column]
         former = key_of(parts[0], released_identity(task), *parts[2:])
         return self._new_journal(context, task, key_of(as_values(parts)), former)
 
@@ -145,13 +152,14 @@ class Predict(PredictConfig, Job):
         scorer = task.scorer(data, skip_errors) if data.label_column else None
         # Whole rows, such as recordings, all differ in length, and may take hours.
         warms_up = build.prepares_each_shape and not task.times_whole_rows
+        journal = self._journal_of(context, task, build)
         return PredictPlan(
             build=replace(build, target=replace(build.target, spin=batching.is_slow)),
             task=task,
             data=data,
             batching=batching,
             streams=context.streams_for(data.rows),
-            delivery=self._delivery(context, self._journal_of(context, task), deciding_settings(context, task, scorer)),
+            delivery=self._delivery(context, journal, deciding_settings(context, task, scorer)),
             warm_up=context.samples.checks(WARM_UP_ROWS, device, False) if warms_up else [],
             skip_errors=skip_errors,
             scorer=scorer,

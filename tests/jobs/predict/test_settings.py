@@ -122,12 +122,12 @@ def updated(model, rows, *overrides):
 
 @pytest.mark.slow
 def test_an_update_keeps_its_layers_in_float_while_they_pass(caplog):
-    """A huge first column, which the first layer ignores, ruins that layer's int8 scale."""
+    """A huge row ruins the first layer's int8 scale. That layer ignores what makes it huge."""
     generator = np.random.default_rng(0)
     weights = {name: generator.normal(size=(32, 32)).astype(np.float32) for name in "vw"}
-    weights["v"][0] = 0
+    weights["v"] -= weights["v"].mean(axis=0)
     save_onnx("two.onnx", "n (float[N,32] x) => (float[N,32] y) { a = MatMul(x, v) y = MatMul(a, w) }", weights)
-    plain, huge = generator.normal(size=(20, 32)), generator.normal(size=(20, 32)) + np.eye(32)[0] * 1000
+    plain, huge = generator.normal(size=(20, 32)), generator.normal(size=(20, 32)) + 1000
 
     assert updated("two.onnx", plain).build.int8.float_layers == []
     grown = updated("two.onnx", np.vstack([plain, huge]))
