@@ -86,8 +86,8 @@ class Host:
 
     def start_s3(self, bucket):
         keys = {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": "not-a-real-key", "AWS_REGION": "us-east-1"}
-        self.env |= keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{S3_PORT}"}
-        self.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", S3_PORT, stderr=subprocess.DEVNULL)
+        self.env |= keys | {"AWS_ENDPOINT_URL": f"http://{self.address}:{S3_PORT}"}
+        self.start(sys.executable, "-m", "moto.server", "-H", self.address, "-p", S3_PORT, stderr=subprocess.DEVNULL)
         self.wait_for_port(S3_PORT)
         self.python("import sys, boto3; boto3.client('s3').create_bucket(Bucket=sys.argv[1])", bucket)
 

@@ -20,6 +20,7 @@ from pipeline.config.steps import steps_in
 from pipeline.data.rows import as_names, plain_name
 from pipeline.files import is_uri, read_json_if_present
 from pipeline.records.answers import Answers
+from pipeline.records.parts import MARKER, Marker
 from pipeline.records.run import ANSWERS_NAME, RunRecord
 
 #: The columns of a block besides the results.
@@ -27,6 +28,7 @@ ERROR, LABEL, INPUT = ":error", ":label", ":input"
 BLOCK_BYTES, MOST_BLOCK_ROWS = 8 << 20, 1 << 16
 # Arrow's readers of text fail on a row that is longer than their block.
 TEXT_BLOCK_BYTES = 32 << 20
+PARTS = "part-*.parquet"
 READABLE = (".parquet", ".csv", ".jsonl", ".npy")
 USUAL_INPUTS = ("text", "sentence", "prompt", "messages", "question", "query", "image", "audio", "path", "file")
 #: The fields of a column of records, in the order that a sample has them. A box is four values.
@@ -67,12 +69,25 @@ def find_output(run: RunRecord) -> Path | str:
     place = str(run.data.output)
     if is_uri(place):
         return f"{place} is not on this machine"
+    if "parts" in run.metrics:
+        return _find_parts(run, Path(place))
     if Path(place).suffix.lower() not in READABLE:
         return f"{Path(place).name} is no table"
     # The run's folder may have been moved, with the output in it.
     files = [file for file in (Path(place), run.folder / Path(place).name) if file.is_file()]
     found = (file for file in files if file_digest(file) == run.data.get("output_sha256"))
     return next(found, f"{place} {'has been written again' if files else 'is gone'} since run {run.id}")
+
+
+def _find_parts(run: RunRecord, place: Path) -> Path | str:
+    folders = [folder for folder in (place, run.folder / place.name) if (folder / MARKER).is_file()]
+    for folder in folders:
+        marker = Marker.read((folder / MARKER).read_bytes())
+        if marker and marker.sha256 == run.data.get("output_sha256"):
+            found = {file.name: file_digest(file) for file in folder.glob(PARTS)}
+            if found == {part.name: part.sha256 for part in marker.parts}:
+                return folder
+    return f"{place} {'has been written again' if folders else 'is gone'} since run {run.id}"
 
 
 @dataclass(frozen=True)
@@ -84,9 +99,8 @@ class Output:
 
     @property
     def block_rows(self) -> int:
-        return min(
-            MOST_BLOCK_ROWS, 1 + BLOCK_BYTES * int(self.run.data.get("rows", 1)) // (self.path.stat().st_size + 1)
-        )
+        size = sum(file.stat().st_size for file in self._files)
+        return min(MOST_BLOCK_ROWS, 1 + BLOCK_BYTES * int(self.run.data.get("rows", 1)) // (size + 1))
 
     def blocks(self, names: Sequence[str], rows: int, with_inputs: bool) -> Iterator[pa.Table]:
         """So many rows at a time of these results, under their own names."""
@@ -104,14 +118,18 @@ class Output:
 
     @property
     def _format(self) -> str:
-        return self.path.suffix.lower()
+        return self._files[0].suffix.lower()
+
+    @cached_property
+    def _files(self) -> list[Path]:
+        return sorted(self.path.glob(PARTS)) if self.path.is_dir() else [self.path]
 
     @cached_property
     def _columns(self) -> list[str]:
         if self._format == ".parquet":
             from pyarrow.parquet import read_schema
 
-            return list(read_schema(self.path).names)
+            return list(read_schema(self._files[0]).names)
         with self.path.open(encoding="utf-8", newline="") as file:
             if self._format == ".csv":
                 return next(csv.reader(file), [])
@@ -153,8 +171,12 @@ class Output:
     def _parquet(self, columns: list[str], rows: int) -> Iterator[pa.Table]:
         from pyarrow.parquet import ParquetFile
 
-        with ParquetFile(self.path) as file:
-            yield from _in_blocks(file.iter_batches(rows, columns=columns, use_threads=False), rows)
+        def batches() -> Iterator[pa.RecordBatch]:
+            for path in self._files:
+                with ParquetFile(path) as file:
+                    yield from file.iter_batches(rows, columns=columns, use_threads=False)
+
+        return _in_blocks(batches(), rows)
 
     def _csv(self, columns: list[str], rows: int) -> Iterator[pa.Table]:
         from pyarrow import csv as arrow_csv

@@ -23,7 +23,7 @@ OF_PREDICT = (
     *(f"{work}_s" for work in ("predict", "compute", "match", "read", "preprocess", "infer", "write")),
     *(f"rows_{kind}" for kind in ("computed", "resumed", "reused", "repeated", "truncated", "unfinished")),
     *("output_tokens", "phonemes_missing", "requests_retried"),
-    *("nodes", "workers", "cluster_start_s", "first_result_s", "worker_min_per_s", "worker_max_per_s"),
+    *("parts", "nodes", "workers", "cluster_start_s", "first_result_s", "worker_min_per_s", "worker_max_per_s"),
 )
 OF_ANY_JOB = (
     *(THROUGHPUT, AUDIO_RATE, "output_tokens_per_s", COST, "peak_rss_mb", "peak_device_mb", "energy_per_row_mj"),

@@ -169,7 +169,8 @@ def _print_output(record: RunRecord) -> None:
     if counts.keys() & {"reused", "repeated"}:
         counts = {"computed": metrics.rows_computed} | counts
     notes = "".join(f", {count:,} {kind}" for kind, count in counts.items())
-    say(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{notes}")
+    parts = f" in {metrics.parts:,} part{'s' * (metrics.parts > 1)}" if "parts" in metrics else ""
+    say(f"Wrote {output if is_uri(output) else short_path(Path(output))}: {metrics.rows:,} rows{parts}{notes}")
     if counts.get("reused") and not metrics.rows_computed:
         say("Nothing was computed: every row already had its result.")
 

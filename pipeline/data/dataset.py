@@ -84,8 +84,12 @@ class Dataset:
         return self.media == "images"
 
     @cached_property
+    def shard_rows(self) -> list[int]:
+        return [shard.reader.count() for shard in self.shards]
+
+    @cached_property
     def rows(self) -> int:
-        total = sum(shard.reader.count() for shard in self.shards)
+        total = sum(self.shard_rows)
         return min(total, self.config.limit or total)
 
     @cached_property
@@ -95,7 +99,7 @@ class Dataset:
     @property
     def objects(self) -> list[str]:
         """The URIs that `files` are copies of; none if they are the originals."""
-        return [uri for file in self.files if (uri := self._origin_of(file))]
+        return [uri for file in self.files if (uri := self.origin_of(file))]
 
     def identity(self) -> list[object]:
         """The content, and every setting that decides how it is read."""
@@ -186,9 +190,7 @@ class Dataset:
             for rows in shard.reader.windows():
                 # Results of changed rows must not be saved under the old content's key.
                 self.check_unchanged([] if self.media else [path])
-                rows.table, rows.shard = self._table.aligned(rows.table, shard), number
-                rows.first, rows.folder, rows.origin = first, path.parent, self._origin_of(path.parent)
-                first += len(rows)
+                first += len(self.placed(rows, number, first))
                 if self.config.limit and first >= self.config.limit:
                     rows.table = rows.table.slice(0, self.config.limit - rows.first)
                     rows.problems = {position: text for position, text in rows.problems.items() if position < len(rows)}
@@ -196,12 +198,20 @@ class Dataset:
                     return
                 yield rows
 
+    def placed(self, rows: Rows, shard: int, first: int) -> Rows:
+        """Make rows that a shard's reader gave into rows of the whole table, at this position."""
+        folder = self.shards[shard].reader.path.parent
+        rows.table, rows.shard = self._table.aligned(rows.table, self.shards[shard]), shard
+        rows.first, rows.folder, rows.origin = first, folder, self.origin_of(folder)
+        return rows
+
     def check_unchanged(self, files: Sequence[Path] | None = None) -> None:
         for file in self.files if files is None else files:
             if _stamp(file) != self._stamps[file]:
                 raise InputChangedError(f"{file} changed while the job was reading it. Run the job again.")
 
-    def _origin_of(self, copy: Path) -> str | None:
+    def origin_of(self, copy: Path) -> str | None:
+        """The URI that a file or a folder is a copy of, if it is one."""
         origin = self.selection.origin
         return origin and "/".join([origin, *copy.relative_to(self.selection.root).parts])
 

@@ -80,7 +80,17 @@ def download_if_there(uri: str, file: Path) -> None:
     if exists(uri):
         file.parent.mkdir(parents=True, exist_ok=True)
         with opened(uri) as (store, path), replacing(file) as draft:
-            fs.copy_files(path, str(draft), source_filesystem=store, destination_filesystem=fs.LocalFileSystem())
+            _fetch(store, path, draft)
+
+
+def download_all(prefix: str, names: Sequence[str], folder: Path) -> None:
+    with opened(prefix) as (store, path):
+        _in_parallel(lambda name: _fetch(store, f"{path}/{name}", folder / name), names)
+
+
+def _fetch(store: Any, path: str, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    fs.copy_files(path, str(copy), source_filesystem=store, destination_filesystem=fs.LocalFileSystem())
 
 
 def opened_anywhere(place: Path | str) -> AbstractContextManager[tuple[Any, str]]:
@@ -172,13 +182,11 @@ def copy_name(uri: str) -> str:
 
 def _downloaded(what: str, objects: Mapping[str, tuple[Any, Any]]) -> Path:
     """The folder of copies. `objects` has the store and the listing of each, by the name that its copy gets."""
-    local = fs.LocalFileSystem()
 
     def fill(folder: Path) -> None:
         def fetch(name: str) -> None:
-            (store, info), copy = objects[name], folder / "objects" / name
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            fs.copy_files(info.path, str(copy), source_filesystem=store, destination_filesystem=local)
+            store, info = objects[name]
+            _fetch(store, info.path, folder / "objects" / name)
 
         log.info("downloading %s", what)
         with explained(what):

@@ -1,12 +1,15 @@
 """Parquet files, in windows that are bounded by their decoded size."""
 
+import copy
 import json
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -22,13 +25,21 @@ VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
 class ParquetReader(Reader):
+    _uri: str | None = None
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
             self.schema, self._count = file.schema_arrow.remove_metadata(), int(file.metadata.num_rows)
             self._features = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
-            size = sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups))
-        self._window_rows = rows_per_window(size / max(self._count, 1))
+            groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+        self._group_starts = [0, *accumulate(group.num_rows for group in groups[:-1])]
+        self._window_rows = rows_per_window(sum(group.total_byte_size for group in groups) / max(self._count, 1))
+
+    def in_store(self, uri: str) -> Self:
+        """A reader of the object that the file is a copy of, which fetches only the row groups that it is asked for."""
+        (reader := copy.copy(self))._uri = uri
+        return reader
 
     def count(self) -> int:
         return self._count
@@ -54,10 +65,14 @@ class ParquetReader(Reader):
             for batch in file.iter_batches(self._window_rows, use_threads=False):
                 yield Rows(pa.table(batch))
 
-    def _windows_by_size(self) -> Iterator[Rows]:
+    def windows_near(self, row: int) -> tuple[int, Iterator[Rows]]:
+        group = bisect_right(self._group_starts, row) - 1
+        return self._group_starts[group], self._windows_by_size(group)
+
+    def _windows_by_size(self, first_group: int = 0) -> Iterator[Rows]:
         held: list[pa.RecordBatch] = []
         rows = size = 0
-        for batch, weight in self._small_batches():
+        for batch, weight in self._small_batches(first_group):
             if held and (rows + len(batch) > WINDOW_ROWS or size + weight > WINDOW_BYTES):
                 yield Rows(pa.Table.from_batches(held))
                 held, rows, size = [], 0, 0
@@ -69,9 +84,10 @@ class ParquetReader(Reader):
     @cached_property
     def _is_cut_by_size(self) -> bool:
         """Whether a window of the usual length would be too large. The footer settles it, or else a pass does."""
-        if self._window_rows == 1 or sum(rows * size for rows, size, _ in self._groups) <= LARGEST_WINDOW_BYTES:
+        groups = list(self._groups(0)) if self._window_rows > 1 else []
+        if sum(rows * size for rows, size, _ in groups) <= LARGEST_WINDOW_BYTES:
             return False
-        if all(is_even and size * self._window_rows <= LARGEST_WINDOW_BYTES for _, size, is_even in self._groups):
+        if all(is_even and size * self._window_rows <= LARGEST_WINDOW_BYTES for _, size, is_even in groups):
             return False
         first, sizes = 0, Counter[int]()
         for batch, weight in self._small_batches():
@@ -83,41 +99,45 @@ class ParquetReader(Reader):
             first += len(batch)
         return False
 
-    def _small_batches(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+    def _small_batches(self, first_group: int = 0) -> Iterator[tuple[pa.RecordBatch, int]]:
         """The rows, in batches that are safe to decode, each with its decoded size."""
         with self._open() as file:
-            for number, (rows, size, is_even) in enumerate(self._groups):
+            for number, (rows, size, is_even) in enumerate(self._groups(first_group), first_group):
                 step = rows_per_window(size)
                 step = step if is_even or rows * size <= WINDOW_BYTES else min(step, CAREFUL_ROWS)
                 for batch in file.iter_batches(step, [number], use_threads=False) if rows else ():
                     yield batch, sum(map(_decoded_bytes, batch.columns))
 
-    @cached_property
-    def _groups(self) -> list[tuple[int, float, bool]]:
+    def _groups(self, first: int) -> Iterator[tuple[int, float, bool]]:
         """For each row group: its rows, a bound on their mean decoded size, and whether all have one size."""
         with self._open() as file:
             leaves = [file.schema.column(n) for n in range(file.metadata.num_columns)]
         texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
         is_even = not texts and not any(leaf.max_repetition_level for leaf in leaves)
-        groups = []
         with self._open(read_dictionary=texts) as file:
-            for number in range(file.num_row_groups):
+            for number in range(first, file.num_row_groups):
                 group, size = file.metadata.row_group(number), 0
                 for position, leaf in enumerate(leaves):
                     chunk = group.column(position)
                     size += chunk.num_values * (leaf.length or VALUE_BYTES.get(leaf.physical_type, 8))
                     if leaf.physical_type == "BYTE_ARRAY" and chunk.num_values:
                         size += chunk.total_uncompressed_size + chunk.num_values * _shared_bytes(file, number, chunk)
-                groups.append((group.num_rows, size / max(group.num_rows, 1), is_even))
-        return groups
+                yield group.num_rows, size / max(group.num_rows, 1), is_even
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[Any]:
         from pyarrow.parquet import ParquetFile
 
+        from pipeline.data.objects import opened
+
         # Unbuffered, Arrow would hold a whole row group, which may be the whole file.
         options |= {"buffer_size": 1 << 20, "pre_buffer": False}
-        with explained(self.path, "Parquet"), ParquetFile(self.path, **options) as file:
+        source = opened(self._uri) if self._uri else nullcontext((None, self.path))
+        with (
+            explained(self.path, "Parquet"),
+            source as (store, path),
+            ParquetFile(path, filesystem=store, **options) as file,
+        ):
             yield file
 
 

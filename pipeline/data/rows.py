@@ -112,6 +112,10 @@ class Reader(ABC):
     @abstractmethod
     def windows(self) -> Iterator[Rows]: ...
 
+    def windows_near(self, row: int) -> tuple[int, Iterator[Rows]]:
+        """The last position up to `row` at which reading can begin, and the windows from there. Nothing is read yet."""
+        return 0, self.windows()
+
     def class_names(self, column: str) -> list[str] | None:
         """The names that the file gives to the ids in this column, if it gives any."""
         return None

@@ -10,8 +10,10 @@ from typing import Any
 
 from pipeline.cache.store import key_of
 from pipeline.config.grid import values_in
+from pipeline.config.schema import PredictConfig
 from pipeline.errors import RequestError
 from pipeline.files import is_uri, user_path
+from pipeline.records.parts import names_a_folder
 
 #: What means the same on every disk, in every store and to a shell.
 HARMLESS = re.compile(r"[a-z0-9_.-]+")
@@ -64,7 +66,7 @@ def tagged(output: str, values: Mapping[str, Any]) -> str:
     tag = "".join(f"_{_harmless(key)}={_harmless(_as_text(values[key]))}" for key in sorted(values))
     if len(tag) > LONGEST_TAG:
         tag = f"{tag[: LONGEST_TAG - DIGITS - 1]}-{key_of(tag)[:DIGITS]}"
-    stem, suffix = posixpath.splitext(output)
+    stem, suffix = (output.rstrip("/"), "/") if names_a_folder(output) else posixpath.splitext(output)
     return f"{stem}{tag}{suffix}"
 
 
@@ -84,12 +86,13 @@ def _harmless(text: str) -> str:
 def _output_of(config: Mapping[str, Any]) -> str | None:
     """A job of the user's own may mean anything by `output`, unless it is built on predict's keys."""
     job = config["job"]
-    return job.get("output") if "overwrite" in job and posixpath.splitext(str(job.get("output")))[1] else None
+    is_named = job.get("_target_") == PredictConfig._target_ or not names_a_folder(job.get("output"))
+    return job.get("output") if "overwrite" in job and is_named else None
 
 
 def _place_of(output: str) -> str:
     # Some disks do not tell capitals apart.
-    return output if is_uri(output) else str(user_path(output).resolve()).casefold()
+    return output.rstrip("/") if is_uri(output) else str(user_path(output).resolve()).casefold()
 
 
 def _claim(claims: Path, output: str, number: int) -> bool:

@@ -14,6 +14,7 @@ from pipeline.config.secrets import Secrets
 from pipeline.config.settings import settings_of
 from pipeline.errors import PipelineError
 from pipeline.files import is_uri
+from pipeline.records.parts import MARKER
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock, hardware_of
 from pipeline.records.steps import digests_of
 from pipeline.runs.cost import add_cost
@@ -119,7 +120,9 @@ def _once_ended(folder: Path) -> RunRecord:
 
 
 def _has_output(record: RunRecord) -> bool:
-    if is_uri(output := record.data.get("output")):
+    if (output := record.data.get("output")) and "parts" in record.metrics:
+        output = f"{output}/{MARKER}"
+    if is_uri(output):
         from pipeline.data.objects import exists
 
         with suppress(PipelineError):

@@ -67,11 +67,15 @@ class FileColumn:
         cells = self._cells(rows)
         if not self.copies:
             return [_resolve(rows.folder, cell) if isinstance(cell, str) else cell for cell in cells]
-        from pipeline.data.objects import copy_name
+        from pipeline.data.objects import copy_name, local_copies
 
+        copies, uris = self.copies, self.uris(rows)
+        if not (rows.files or copies.is_dir()) and any(uris):
+            # A worker that reads its own rows, on another node.
+            copies = local_copies({*filter(None, uris)})
         return [
-            self.copies / copy_name(uri) if uri else _resolve(rows.folder, cell) if isinstance(cell, str) else cell
-            for cell, uri in zip(cells, self.uris(rows), strict=True)
+            copies / copy_name(uri) if uri else _resolve(rows.folder, cell) if isinstance(cell, str) else cell
+            for cell, uri in zip(cells, uris, strict=True)
         ]
 
     def uris(self, rows: Rows) -> list[str | None]:

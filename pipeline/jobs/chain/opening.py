@@ -21,6 +21,7 @@ from pipeline.predictor.context import RunContext
 from pipeline.predictor.exported import exported_wants
 from pipeline.predictor.request import task_for
 from pipeline.process.child import Findings, tell_parent
+from pipeline.records.parts import names_a_folder
 from pipeline.records.run import RunRecord, Section, sections
 
 
@@ -30,6 +31,8 @@ def open_chain(config: Section, record: RunRecord) -> bytes:
     job = cast(Predict, context.job)
     if is_subtitles(job.output):
         raise RequestError("Subtitles cannot hold the columns of steps. End job.output with .parquet, .jsonl or .csv.")
+    if names_a_folder(job.output):
+        raise RequestError("Steps write one file, not a folder. End job.output with .parquet, .jsonl or .csv.")
     if config.data.path:
         context.data = data = _open_input(steps, config)
         record.data.update(source="file", path=str(data.path), rows=data.rows, sha256=data.sha256)

@@ -5,22 +5,22 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
 from pipeline.data.arrays import as_mask, to_arrow
+from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
+from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.label_counts import LabelCounts
 from pipeline.jobs.predict.result_file import FINAL, KEY, NUMBER, ORIGIN, as_final, key_column, no_rows
 from pipeline.jobs.predict.reuse import Reuse
 from pipeline.predictor.batches import ERROR, ROW, shown
 from pipeline.records.answers import SAMPLED_ROWS, SAMPLED_VALUES, Answers, flattened
 from pipeline.records.row_scores import RowScores
+from pipeline.tasks.base import Task
 from pipeline.tasks.scoring import Scorer
-
-if TYPE_CHECKING:
-    from pipeline.jobs.predict.plan import PredictPlan
 
 LISTED_FAILURES = 100
 
@@ -48,21 +48,30 @@ def sample_answers(answers: Answers, results: pa.Table, first: int, total: int) 
 
 
 class Assembly:
-    def __init__(self, plan: "PredictPlan", reuse: Reuse, blank: pa.Schema | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        data: Dataset,
+        journal: Journal,
+        reuse: Reuse,
+        scorer: Scorer | None = None,
+        blank: pa.Schema | None = None,
+    ) -> None:
         """`blank` gives the columns where no row has a result to show them."""
-        self._plan, self._data, self._reuse, self._totals = plan, plan.data, reuse, plan.task.totals
-        own = [plan.journal.schema(), pa.schema([(ROW, pa.int64()), (ERROR, pa.string())])]
+        self._task, self._data, self._journal, self._reuse = task, data, journal, reuse
+        self._totals, self._unused_scorer = task.totals, scorer
+        own = [journal.schema(), pa.schema([(ROW, pa.int64()), (ERROR, pa.string())])]
         self.schema = pa.unify_schemas([blank, *own] if blank else own)
         # If every row failed there is nothing to make them from.
-        self._final = plan.task.final_columns(self._saved()) if shown(self.schema.names) else {}
+        self._final = task.final_columns(self._saved()) if shown(self.schema.names) else {}
         #: The columns of the output, and those of them that are just as they were saved.
         self.made = shown(list(dict.fromkeys([*self.schema.names, *self._final])))
         self.as_saved = [name for name in self.made if name not in self._final]
 
     def slices(self) -> Iterator[tuple[Rows, pa.Table]]:
         """The input, with the rows of its result file. Reading it through gathers failures, answers and metrics."""
-        self.failures, self.labels = Failures(), LabelCounts(self._plan.task)
-        self._sums, self._scorer = Counter[str](), copy.deepcopy(self._plan.scorer)
+        self.failures, self.labels = Failures(), LabelCounts(self._task)
+        self._sums, self._scorer = Counter[str](), copy.deepcopy(self._unused_scorer)
         self.answers: Answers = {name: [] for name in self.made}
         label = self._data.label_column
         for rows, saved in self._saved():
@@ -104,7 +113,7 @@ class Assembly:
             yield Rows(no_rows(self._data.schema)), no_rows(self.schema)
         for rows in self._data.windows():
             start, rows.problems = 0, {}
-            for results in self._plan.journal.in_order(rows.first, len(rows), self.schema):
+            for results in self._journal.in_order(rows.first, len(rows), self.schema):
                 yield rows.slice(start, results.num_rows), results
                 start += results.num_rows
 

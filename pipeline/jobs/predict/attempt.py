@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from pipeline.jobs.predict.reuse import Origin, Reuse, keyed
 from pipeline.jobs.usage import peak_rss_mb
 from pipeline.predictor.batches import ERROR, Stopwatch, shown
 from pipeline.process.child import Progress, tell_parent
+from pipeline.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ def attempting(plan: PredictPlan, watch: Stopwatch | None = None) -> Iterator["A
                 save_keys(plan.journal, reuse.keys, settings := plan.delivery.settings)
                 interrupted = interrupted_beside(plan.journal, settings, plan.task.keeps_nan)
             reuse.take_from(plan.delivery.earlier(), interrupted)
+            for each in interrupted:
+                each.delete()
             watch.add("match", began)
             yield Attempt(plan, watch, reuse, began)
 
@@ -74,12 +77,30 @@ def _watching_the_input(plan: PredictPlan) -> Iterator[None]:
         raise
 
 
+def rated_totals(task: Task, results: pa.Table) -> dict[str, float]:
+    """The sums that are also reported for each second, such as that of the tokens made."""
+    rated = {name: total for name, total in task.totals.items() if total.has_rate and name in results.column_names}
+    return {total.metric: sum(results[name].to_pylist()) for name, total in rated.items()}
+
+
+def work_done(
+    watch: Stopwatch, origins: Mapping[Origin, int], totals: Mapping[str, float], seconds: float, compute_s: float
+) -> dict[str, float]:
+    """The metrics of one attempt's own work."""
+    metrics: dict[str, float] = {f"{work}_s": watch.seconds[work] for work in WORK}
+    metrics |= {f"rows_{origin.name.lower()}": origins[origin] for origin in Origin}
+    metrics |= {"predict_s": seconds, "compute_s": compute_s, "peak_rss_mb": peak_rss_mb()}
+    if computed := origins[Origin.COMPUTED]:
+        metrics |= {f"{name}_per_s": count / seconds for name, count in {"throughput": computed, **totals}.items()}
+    return metrics
+
+
 class Attempt:
     def __init__(self, plan: PredictPlan, watch: Stopwatch, reuse: Reuse, began: float) -> None:
         self._plan, self.watch, self._reuse, self._began = plan, watch, reuse, began
         self._computed, self._compute_s, self._to_compute = 0, 0.0, reuse.count(Origin.COMPUTED)
         self._matched = self._reported = time.perf_counter()
-        self._rates = Counter[str]()
+        self._totals = Counter[str]()
         self._first_results: pa.Table | None = None
         total = f"{plan.data.rows:,}"
         if reused := reuse.count(Origin.REUSED):
@@ -108,9 +129,7 @@ class Attempt:
             self._first_results = self._first_results or sample
             npy_dtype([self._first_results, sample])
         self._computed += table.num_rows
-        for name, total in self._plan.task.totals.items():
-            if total.has_rate and name in table.column_names:
-                self._rates[f"{total.metric}_per_s"] += sum(table[name].to_pylist())
+        self._totals.update(rated_totals(self._plan.task, table))
         if time.perf_counter() - self._reported >= REPORT_EVERY_S and self._computed < self._to_compute:
             self._report()
 
@@ -125,14 +144,9 @@ class Attempt:
         seconds = time.perf_counter() - self._began
 
         scores = assembly.scores()
-        metrics = assembly.counts() | scores | {f"{work}_s": self.watch.seconds[work] for work in WORK}
-        metrics |= {f"rows_{origin.name.lower()}": self._reuse.count(origin) for origin in Origin}
-        metrics |= {"predict_s": seconds, "compute_s": self._compute_s, "peak_rss_mb": peak_rss_mb()}
-        engine = {}
-        if self._computed:
-            metrics["throughput_per_s"] = self._computed / seconds
-            metrics |= {name: count / seconds for name, count in self._rates.items()}
-            engine["batch_size"] = plan.batching.fixed_rows or largest_batch
+        origins = {origin: self._reuse.count(origin) for origin in Origin}
+        metrics = assembly.counts() | scores | work_done(self.watch, origins, self._totals, seconds, self._compute_s)
+        engine = {"batch_size": plan.batching.fixed_rows or largest_batch} if self._computed else {}
         failures, counts, rows = assembly.failures.listed, assembly.labels.counts(), assembly.row_scores()
         return Predicted(metrics, engine, failures, assembly.answers, digest, counts, scores=scores, row_scores=rows)
 
@@ -143,11 +157,12 @@ class Attempt:
 
     def _assembly(self) -> Assembly:
         plan = self._plan
-        if (assembly := Assembly(plan, self._reuse)).made:
+        of_the_job = plan.task, plan.data, plan.journal, self._reuse, plan.scorer
+        if (assembly := Assembly(*of_the_job)).made:
             return assembly
         if not plan.delivery.needs_a_result(plan.data):
             with plan.build.open() as graph:
-                return Assembly(plan, self._reuse, plan.warm_predictor([graph]).no_results().schema)
+                return Assembly(*of_the_job, plan.warm_predictor([graph]).no_results().schema)
         next(assembly.slices())
         plan.journal.recover(keep_failures=False)
         raise RequestError(f"Every row of {plan.data.path} failed. Row 1: {assembly.failures.listed[0]['error']}.")

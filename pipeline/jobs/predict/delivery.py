@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,15 +62,22 @@ class ToOutput(Delivery):
         part = StoredResults(home / "results.arrows", self.settings, large, int8=self.int8)
 
         def tables() -> Iterator[pa.Table]:
-            with writing(part.file, emptied=large) as keep:
-                for rows, stored in assembly.slices():
-                    keep(stored)
-                    table, results = rows.table, as_final(stored)
-                    for name, free in names.items():
-                        table = table.append_column(free, results[name])
-                    yield table
+            return (table for _, table in output_tables(assembly, names, part))
 
         results = [names[name] for name in assembly.made]
         digest = self.output.publish(data, tables, results, {WHOLE_JOB: part}, [self.journal], home)
         self.journal.discard()
         return digest
+
+
+def output_tables(
+    assembly: Assembly, names: Mapping[str, str], index: StoredResults
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The rows as the index has them, and as the output does. Reading them through writes the index's file."""
+    with writing(index.file, emptied=index.in_output) as keep:
+        for rows, stored in assembly.slices():
+            keep(stored)
+            table, results = rows.table, as_final(stored)
+            for name, free in names.items():
+                table = table.append_column(free, results[name])
+            yield stored, table

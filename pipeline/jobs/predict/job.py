@@ -21,6 +21,8 @@ from pipeline.jobs.base import Job
 from pipeline.jobs.predict.delivery import Delivery, ToOutput
 from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.output import OutputFile
+from pipeline.jobs.predict.parts.attempt import FolderPlan
+from pipeline.jobs.predict.parts.folder import OutputFolder
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.jobs.predict.progress_folder import has_saved_rows, progress_folder
 from pipeline.jobs.predict.row_files import FileJournal, check_folder
@@ -32,6 +34,7 @@ from pipeline.jobs.ray.cluster import ClusterRequest, check_cluster
 from pipeline.predictor.context import RunContext
 from pipeline.process.parent import FreshCall
 from pipeline.records.answers import keep_answers
+from pipeline.records.parts import names_a_folder
 from pipeline.records.row_scores import RowScores
 from pipeline.records.run import ROW_SCORES_NAME, RunRecord, sections
 from pipeline.tasks.base import Task
@@ -56,11 +59,13 @@ class Predict(PredictConfig, Job):
             check_cluster(self.address)
         elif self.address:
             raise RequestError("job.address names a Ray cluster. Add job.executor=ray, or remove it.")
-        self.output_file(context).check(context.data)
+        (self._output_folder(context) or self.output_file(context)).check(context.data)
 
     def check_task(self, context: RunContext) -> None:
         check_profile(context, self.profile)
-        if is_subtitles(self.output) and not context.task.gives_segments:
+        if folder := self._output_folder(context):
+            folder.check_task(context.task)
+        elif is_subtitles(self.output) and not context.task.gives_segments:
             raise RequestError(
                 f"Subtitles come from the task transcribe, and this is {context.task.name}. "
                 "End job.output with .parquet, .jsonl or .csv."
@@ -71,6 +76,8 @@ class Predict(PredictConfig, Job):
     def earlier_int8(self, context: RunContext) -> dict[str, Any] | None:
         if not (self.update and context.config.precision == "int8"):
             return None
+        if folder := self._output_folder(context):
+            return marker.int8 if (marker := folder.marker()) else None
         with tempfile.TemporaryDirectory() as scratch:
             stored = self.output_file(context).earlier(Path(scratch), is_first_look=False)
         own = stored.get(context.record.step.get("name", WHOLE_JOB))
@@ -116,14 +123,20 @@ class Predict(PredictConfig, Job):
                 raise RunError(f"{error} Is the cluster's head still up? Finished rows are kept.") from error
             raise
         record.engine.update(predicted.engine, copies_timed=True)
-        record_results(record, predicted, plan.delivery.output)
+        record_results(record, predicted, plan.output if isinstance(plan, FolderPlan) else plan.delivery.output)
         if self.profile:
             add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
         warn_of_totals(plan.task, predicted)
 
     def output_file(self, context: RunContext) -> OutputFile:
-        settings = PredictConfig(**{field.name: getattr(self, field.name) for field in fields(PredictConfig)})
-        return OutputFile(settings, context.folder)
+        return OutputFile(self._settings, context.folder)
+
+    def _output_folder(self, context: RunContext) -> OutputFolder | None:
+        return OutputFolder(self._settings, context.folder) if names_a_folder(self.output) else None
+
+    @property
+    def _settings(self) -> PredictConfig:
+        return PredictConfig(**{field.name: getattr(self, field.name) for field in fields(PredictConfig)})
 
     def _keep_former_task(self, context: RunContext) -> None:
         """A job that `task=auto` began as another task ends with that one's columns, and loses no rows."""
@@ -145,25 +158,21 @@ class Predict(PredictConfig, Job):
         former = key_of(parts[0], released_identity(task), *parts[2:])
         return self._new_journal(context, task, key_of(as_values(parts)), former)
 
-    def _make_plan(self, context: RunContext) -> PredictPlan:
+    def _make_plan(self, context: RunContext) -> PredictPlan | FolderPlan:
         build, data, task = context.build, context.data, context.prepared_task
         assert data is not None
         batching, device, skip_errors = context.batching, build.target.device, self.on_error == "skip"
         scorer = task.scorer(data, skip_errors) if data.label_column else None
         # Whole rows, such as recordings, all differ in length, and may take hours.
         warms_up = build.prepares_each_shape and not task.times_whole_rows
-        journal = self._journal_of(context, task, build)
-        return PredictPlan(
-            build=replace(build, target=replace(build.target, spin=batching.is_slow)),
-            task=task,
-            data=data,
-            batching=batching,
-            streams=context.streams_for(data.rows),
-            delivery=self._delivery(context, journal, deciding_settings(context, task, scorer)),
-            warm_up=context.samples.checks(WARM_UP_ROWS, device, False) if warms_up else [],
-            skip_errors=skip_errors,
-            scorer=scorer,
-        )
+        warm_up = context.samples.checks(WARM_UP_ROWS, device, False) if warms_up else []
+        journal, settings = self._journal_of(context, task, build), deciding_settings(context, task, scorer)
+        build = replace(build, target=replace(build.target, spin=batching.is_slow))
+        shared = build, task, batching, warm_up, skip_errors, scorer, data, context.streams_for(data.rows)
+        if folder := self._output_folder(context):
+            home = progress_folder(str(folder.place), context.config.output_dir, journal.key)
+            return FolderPlan(*shared, folder, journal.key, settings, build.notes.get("int8"), home)
+        return PredictPlan(*shared, self._delivery(context, journal, settings))
 
     def _delivery(self, context: RunContext, journal: Journal, settings: dict[str, str]) -> Delivery:
         return ToOutput(self.output_file(context), journal, settings, context.build.notes.get("int8"))
@@ -194,7 +203,7 @@ def keep_row_scores(record: RunRecord, rows: RowScores | None) -> None:
         record.intervals.update(intervals)
 
 
-def record_results(record: RunRecord, predicted: Predicted, output: OutputFile) -> None:
+def record_results(record: RunRecord, predicted: Predicted, output: OutputFile | OutputFolder) -> None:
     record.metrics.update(predicted.metrics)
     if predicted.output_sha256:
         record.data.update(output=str(output.place), output_sha256=predicted.output_sha256)

@@ -20,11 +20,12 @@ class LabelCounts:
     def __init__(self, task: Task) -> None:
         self._classes = set(task.class_names() or ())
         self._has_classes = task.classifies or bool(self._classes)
-        self._counts = Counter[str]()
+        #: The count of each label so far.
+        self.every = Counter[str]()
 
     def add(self, results: pa.Table) -> None:
         """`results` has the task's own columns, which are null in a row that failed."""
-        if len(self._counts) > MOST_DISTINCT or (labels := self._labels(results)) is None:
+        if len(self.every) > MOST_DISTINCT or (labels := self._labels(results)) is None:
             return
         if not (pa.types.is_string(labels.type) or pa.types.is_large_string(labels.type)):
             return
@@ -32,13 +33,13 @@ class LabelCounts:
         known = self._classes if "prediction" in results.schema.names else set()
         for found in labels.value_counts().to_pylist():
             if (label := found["values"]) is not None and (label in known or not known):
-                self._counts[label[:LONGEST_LABEL]] += found["counts"]
+                self.every[label[:LONGEST_LABEL]] += found["counts"]
 
     def counts(self) -> dict[str, int]:
         """The commonest first, whatever the order of the rows."""
-        if len(self._counts) > MOST_DISTINCT:
+        if len(self.every) > MOST_DISTINCT:
             return {}
-        ranked = sorted(self._counts.items(), key=lambda each: (-each[1], each[0]))
+        ranked = sorted(self.every.items(), key=lambda each: (-each[1], each[0]))
         kept = dict(ranked[:MOST_LABELS])
         if rest := sum(count for _, count in ranked[MOST_LABELS:]):
             kept[OTHER_LABELS] = kept.get(OTHER_LABELS, 0) + rest

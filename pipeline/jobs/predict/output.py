@@ -40,6 +40,13 @@ log = logging.getLogger(__name__)
 REPLACED_FOLDER = ".replaced"
 
 
+def already_exists(place: Path | str) -> RequestError:
+    return RequestError(
+        f"{place} already exists. Choose another job.output, or set job.overwrite=true; job.update=true "
+        "also keeps the results that still hold."
+    )
+
+
 @dataclass(frozen=True)
 class OutputFile:
     job: PredictConfig
@@ -74,7 +81,7 @@ class OutputFile:
         if output == data.path or (is_local and any(map(Path(output).samefile, data.files))):
             raise RequestError(f"job.output {output} is the input. Choose another name.")
         if isinstance(output, Path) and output.is_dir():
-            raise RequestError(f"job.output {output} is a folder. Name a file.")
+            raise RequestError(f"job.output {output} is a folder. Name a file, or end it with / to write parts.")
         self.refuse_to_replace()
         if isinstance(output, str):
             if output in data.objects:
@@ -90,10 +97,7 @@ class OutputFile:
     def refuse_to_replace(self) -> None:
         is_there = os.path.lexists if isinstance(self.place, Path) else exists
         if not self.may_replace and is_there(str(self.place)):
-            raise RequestError(
-                f"{self.place} already exists. Choose another job.output, or set job.overwrite=true; job.update=true "
-                "also keeps the results that still hold."
-            )
+            raise already_exists(self.place)
 
     def earlier(self, home: Path, is_first_look: bool = True) -> dict[str, StoredResults]:
         """For an update, the results that the output has, by step. A chain looks once for each of its own."""

@@ -47,9 +47,18 @@ class PredictorPlan:
 
 
 @dataclass(frozen=True)
-class PredictPlan(PredictorPlan):
+class JobPlan(PredictorPlan):
     data: Dataset
     streams: int
+
+    def rows_per_batch(self) -> float:
+        """The mean, in the input's first window."""
+        rows = next(self.data.windows())
+        return len(rows) / sum(1 for _ in self.batching.split(self.task.encode(rows), range(len(rows))))
+
+
+@dataclass(frozen=True)
+class PredictPlan(JobPlan):
     delivery: Delivery
 
     @property

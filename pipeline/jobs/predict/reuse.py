@@ -9,6 +9,7 @@ from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 from stat import S_ISREG
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +18,9 @@ from numpy.typing import NDArray
 from pipeline.data.arrays import fixed_width, taken, to_arrow
 from pipeline.data.dataset import Dataset, InputChangedError
 from pipeline.data.rows import Rows
-from pipeline.jobs.predict.interrupted import Interrupted
 from pipeline.jobs.predict.journal import COMMIT_BYTES, Journal
 from pipeline.jobs.predict.matching import KeyFile, Pairs, match, sources, targets, with_sources
 from pipeline.jobs.predict.result_file import KEY, as_saved, numbers_of
-from pipeline.jobs.predict.row_index import StoredResults
 from pipeline.predictor.batches import ERROR, ROW
 from pipeline.tasks.base import Task
 from pipeline.tasks.row_keys import equal_rows_agree, row_keys
@@ -36,6 +35,18 @@ Numbered = Iterable[tuple[NDArray[np.int64], pa.Table]]
 
 class Origin(IntEnum):
     COMPUTED, RESUMED, REUSED, REPEATED = range(4)
+
+
+class Source(Protocol):
+    """Results that were saved with their rows' numbers and keys."""
+
+    @property
+    def files(self) -> str | None:
+        """The folder of the rows' own files, if it is not the job's."""
+
+    def keyed(self) -> Iterator[pa.Table]: ...
+
+    def tables(self) -> Iterator[pa.Table]: ...
 
 
 @contextmanager
@@ -73,11 +84,10 @@ class Reuse:
     def count(self, origin: Origin) -> int:
         return int(np.count_nonzero(self.origins == origin))
 
-    def take_from(self, earlier: StoredResults | None, interrupted: Sequence[Interrupted] = ()) -> None:
+    def take_from(self, earlier: Source | None, interrupted: Sequence[Source] = ()) -> None:
         """Copy what these have, and put off the rows that repeat another until that one is done."""
         for each in interrupted:
             self._take_from(each, Origin.RESUMED)
-            each.delete()
         repeats = self._take_from(earlier, Origin.REUSED)
         if equal_rows_agree(self._task):
             self._repeats = repeats[self.origins[targets(repeats)] == Origin.COMPUTED]
@@ -90,7 +100,7 @@ class Reuse:
         self.origins[targets(self._repeats)] = Origin.COMPUTED
         self._copy(self._journal.succeeded(), self._repeats, Origin.REPEATED)
 
-    def _take_from(self, source: StoredResults | Interrupted | None, origin: Origin) -> Pairs:
+    def _take_from(self, source: Source | None, origin: Origin) -> Pairs:
         """Return the repeats among the rows that it lacks."""
         with tempfile.TemporaryFile(dir=self._journal.home) as file:
             theirs = KeyFile(file)

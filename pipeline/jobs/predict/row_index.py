@@ -48,6 +48,8 @@ class StoredResults:
     files: str | None = None
     #: What the int8 search chose, for the next update to try first.
     int8: dict[str, Any] | None = None
+    #: The number of the first row in `output`, if that is one of several parts.
+    first: int = 0
 
     def keyed(self) -> Iterator[pa.Table]:
         return tables_of(self.file, [NUMBER, KEY])
@@ -57,7 +59,7 @@ class StoredResults:
             yield from tables_of(self.file)
             return
         assert self.output is not None
-        cursor, start = Cursor(self.file), 0
+        cursor, start = Cursor(self.file), self.first
         for block in _read_back(self.output, list(self.in_output.values())):
             if len(table := cursor.until(start + len(block))):
                 picked = taken(block, numbers_of(table) - start)

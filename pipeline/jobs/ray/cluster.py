@@ -10,10 +10,12 @@ from typing import Any
 
 from pipeline.devices.cpu import usable_cores
 from pipeline.devices.device import DeviceType
-from pipeline.errors import RequestError, UnavailableError, UnsupportedError, brief, require_package
+from pipeline.errors import RequestError, RunError, UnavailableError, UnsupportedError, brief, require_package
 from pipeline.process.variables import variables
 
 CONNECT_WAIT_S = 5
+# A part that has ended this many workers is taken for the cause.
+TRIES_PER_PART = 4
 #: The most cores that a GPU's worker takes. They prepare the next batches.
 MOST_CORES_PER_GPU = 8
 
@@ -94,6 +96,13 @@ def pool_for(request: ClusterRequest, nodes: Nodes, device: DeviceType, cores_pe
             f"{workers}. Lower threads or streams, or add nodes."
         )
     return Pool(workers, each, gpus)
+
+
+def gave_up(error: Exception) -> RunError:
+    return RunError(
+        f"Ray gave up: {brief(getattr(error, 'cause', None) or error)}. Finished rows are kept. Check that every node "
+        "has this package and enough memory, and run the same command again."
+    )
 
 
 @contextmanager

@@ -1,28 +1,31 @@
-"""A predict job on Ray. This process keeps the journal and writes the output, as it does with no cluster."""
+"""A predict job on Ray. This process writes an output that is one file, and for a folder only lists its parts."""
 
+import importlib
 import logging
 import os
 import time
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 from pipeline.build.convert import FULL_PRECISIONS
 from pipeline.devices.cpu import cpu_name, usable_cores
-from pipeline.errors import PipelineError
 from pipeline.jobs.predict.attempt import Attempt, attempting
-from pipeline.jobs.predict.plan import Predicted, PredictorPlan, PredictPlan
+from pipeline.jobs.predict.parts.attempt import FolderPlan, attempting_parts
+from pipeline.jobs.predict.plan import JobPlan, Predicted, PredictorPlan, PredictPlan
 from pipeline.jobs.ray.cluster import ClusterRequest, Pool, connected, pool_for
+from pipeline.jobs.ray.collector import ResultCollector
 from pipeline.jobs.ray.packing import PackedModel, slimmed
-from pipeline.jobs.ray.parts import rows_per_part
+from pipeline.jobs.ray.parts import PARTS_PER_WORKER, rows_per_part
 from pipeline.jobs.ray.worker import PartResult, WorkerPlan
+from pipeline.predictor.batches import Stopwatch
 from pipeline.process.child import end_start_up, wait_for_quiet
 
 log = logging.getLogger(__name__)
 
 
-def predict_on_ray(plan: PredictPlan, request: ClusterRequest) -> Predicted:
+def predict_on_ray(plan: PredictPlan | FolderPlan, request: ClusterRequest) -> Predicted:
     start = time.perf_counter()
     # A local cluster would hand our own on, and without one Ray gives each worker its number of cores.
     os.environ.pop("OMP_NUM_THREADS", None)
@@ -30,8 +33,8 @@ def predict_on_ray(plan: PredictPlan, request: ClusterRequest) -> Predicted:
     with connected(request.address) as nodes:
         import ray
 
-        from pipeline.jobs.ray.flow import finished_parts
-
+        # Ray Data takes seconds to import, which are no part of the rows' time.
+        importlib.import_module(f"pipeline.jobs.ray.{'actors' if isinstance(plan, FolderPlan) else 'flow'}")
         resources = [node["Resources"] for node in nodes]
         pool = pool_for(request, resources, plan.build.target.device.type, _cores_per_stream(plan))
         job = worker_plan_for(plan, pool)
@@ -43,14 +46,10 @@ def predict_on_ray(plan: PredictPlan, request: ClusterRequest) -> Predicted:
         start_s = time.perf_counter() - start
         end_start_up()
         wait_for_quiet(is_urgent=True)
-        with attempting(plan) as attempt:
-            collector = ResultCollector(plan, attempt)
-            for rows_left in attempt.rounds():
-                size = rows_per_part(plan, rows_left, pool.workers)
-                reader = PackedModel.of(plan, job.build, None)
-                with closing(finished_parts(reader, size, packed, pool)) as parts:
-                    collector.take(parts)
-            predicted = attempt.finish(collector.largest_batch)
+        if isinstance(plan, FolderPlan):
+            predicted, collector = _write_parts(plan, packed, pool)
+        else:
+            predicted, collector = _write_one_file(plan, job, packed, pool)
         living = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         if lost := [node["NodeManagerHostname"] for node in nodes if node["NodeID"] not in living]:
             log.warning("Nodes that were lost: %s. The others did their rows.", ", ".join(lost))
@@ -63,13 +62,47 @@ def predict_on_ray(plan: PredictPlan, request: ClusterRequest) -> Predicted:
     return replace(predicted, workers=workers)
 
 
-def _cores_per_stream(plan: PredictPlan) -> int:
+def _write_one_file(
+    plan: PredictPlan, job: WorkerPlan, packed: PackedModel, pool: Pool
+) -> tuple[Predicted, ResultCollector]:
+    from pipeline.jobs.ray.flow import finished_parts
+
+    with attempting(plan) as attempt:
+        collector = ResultCollector(partial(save_results, plan, attempt), attempt.watch)
+        for rows_left in attempt.rounds():
+            size = rows_per_part(plan, rows_left, pool.workers)
+            reader = PackedModel.of(plan, job.build, None)
+            with closing(finished_parts(reader, size, packed, pool)) as parts:
+                collector.take(parts)
+        return attempt.finish(collector.largest_batch), collector
+
+
+def save_results(plan: PredictPlan, attempt: Attempt, part: PartResult) -> None:
+    for table in part.results:
+        attempt.on_results(table)
+    if part.results:
+        with attempt.watch("write"):
+            plan.journal.commit(part.window, part.results)
+
+
+def _write_parts(plan: FolderPlan, packed: PackedModel, pool: Pool) -> tuple[Predicted, ResultCollector]:
+    from pipeline.jobs.ray.actors import written_parts
+
+    with attempting_parts(plan, Stopwatch()) as attempt:
+        collector = ResultCollector(lambda part: attempt.keep(part.written) if part.written else None, attempt.watch)
+        spans = attempt.spans(fewest=pool.workers * PARTS_PER_WORKER)
+        with closing(written_parts(spans, attempt.orders, packed, pool)) as parts:
+            collector.take(parts)
+        return attempt.finish(collector.largest_batch), collector
+
+
+def _cores_per_stream(plan: JobPlan) -> int:
     build = plan.build
     target = replace(build.target, threads=min(build.target.threads, usable_cores()))
     return target.threads // plan.task.kind.best_streams(build.engine, build.model, target)
 
 
-def worker_plan_for(plan: PredictPlan, pool: Pool) -> WorkerPlan:
+def worker_plan_for(plan: JobPlan, pool: Pool) -> WorkerPlan:
     build = plan.build
     # Ray shows a worker only the GPU that it reserved.
     target = replace(build.target, device=replace(build.target.device, index=0), threads=pool.cores_each)
@@ -78,70 +111,10 @@ def worker_plan_for(plan: PredictPlan, pool: Pool) -> WorkerPlan:
     return WorkerPlan(**shared, engine_version=build.engine.version(), data_path=str(plan.data.path))
 
 
-def _warn(plan: PredictPlan, pool: Pool, workers: list[dict[str, Any]]) -> None:
+def _warn(plan: JobPlan, pool: Pool, workers: list[dict[str, Any]]) -> None:
     if len(workers) > pool.workers:
         log.warning("Workers that were lost and replaced: %d. Their rows were run again.", len(workers) - pool.workers)
     others = {worker["cpu_model"] for worker in workers} - {cpu_name()}
     if others and (precision := plan.build.target.precision) not in FULL_PRECISIONS and not plan.build.is_accelerated:
         ran = f"The {precision} build passed the gate on this CPU, and also ran on {', '.join(sorted(others))}"
         log.warning("%s. Check it there with job.executor=local.", ran)
-
-
-class ResultCollector:
-    """Keeps each part's results once, and counts who did them."""
-
-    def __init__(self, plan: PredictPlan, attempt: Attempt) -> None:
-        self._attempt, self._journal = attempt, plan.journal
-        self._workers: dict[tuple[str, int], dict[str, Any]] = {}
-        self._began = time.perf_counter()
-        self._first_result_s: float | None = None
-        self.largest_batch = 0
-        self.placement: dict[str, int] = {}
-
-    def take(self, parts: Iterable[PartResult]) -> None:
-        """Keep the results. After an error the parts before it are awaited, so that the first bad row is reported."""
-        seen: set[int] = set()
-        errors: dict[int, PipelineError] = {}
-        for part in parts:
-            if part.number not in seen:
-                seen.add(part.number)
-                self._keep(part)
-                errors |= {part.number: part.error} if part.error else {}
-            if errors and seen.issuperset(range(min(errors))):
-                break
-        if errors:
-            raise errors[min(errors)]
-
-    def workers(self) -> list[dict[str, Any]]:
-        ordered = (worker for _, worker in sorted(self._workers.items()))
-        return [worker | {"throughput_per_s": worker["rows"] / worker["seconds"]} for worker in ordered]
-
-    def metrics(self) -> dict[str, float]:
-        if not (workers := self.workers()) or self._first_result_s is None:
-            return {}
-        return {
-            "nodes": len({worker["host"] for worker in workers}),
-            "workers": len(workers),
-            "first_result_s": self._first_result_s,
-            "worker_min_per_s": min(worker["throughput_per_s"] for worker in workers),
-            "worker_max_per_s": max(worker["throughput_per_s"] for worker in workers),
-            "open_ms": max(worker["open_ms"] for worker in workers),
-            "peak_rss_mb": max(worker["peak_rss_mb"] for worker in workers),
-        }
-
-    def _keep(self, part: PartResult) -> None:
-        self._first_result_s = self._first_result_s or time.perf_counter() - self._began
-        for table in part.results:
-            self._attempt.on_results(table)
-        if part.results:
-            with self._attempt.watch("write"):
-                self._journal.commit(part.window, part.results)
-        for warning in part.warnings:
-            log.warning("%s", warning)
-        self._attempt.watch.seconds.update(part.seconds)
-        self.largest_batch = max(self.largest_batch, part.largest_batch)
-        self.placement = part.placement or self.placement
-        known = self._workers.setdefault((part.worker["host"], part.worker["pid"]), {"rows": 0})
-        known["rows"] += sum(table.num_rows for table in part.results)
-        if part.worker.get("seconds", 0) > known.get("seconds", 0):
-            known.update(part.worker)

@@ -11,14 +11,10 @@ import ray
 import ray.data
 from ray.data.block import BlockMetadata
 
-from pipeline.errors import RunError, brief
-from pipeline.jobs.ray.cluster import Pool
+from pipeline.jobs.ray.cluster import TRIES_PER_PART, Pool, gave_up
 from pipeline.jobs.ray.packing import PackedModel
 from pipeline.jobs.ray.parts import Part, parts_of
 from pipeline.jobs.ray.worker import PartResult, Worker
-
-# A part that has ended this many workers is taken for the cause.
-TRIES_PER_PART = 4
 
 
 def finished_parts(reader: PackedModel, size: int, packed: PackedModel, pool: Pool) -> Generator[PartResult]:
@@ -49,10 +45,7 @@ def finished_parts(reader: PackedModel, size: int, packed: PackedModel, pool: Po
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
             yield from _messages(block)
     except ray.exceptions.RayError as error:
-        raise RunError(
-            f"Ray gave up: {brief(getattr(error, 'cause', error))}. Finished rows are kept. Check that every node has "
-            "this package and enough memory, and run the same command again."
-        ) from error
+        raise gave_up(error) from error
 
 
 class WorkerActor:

@@ -29,10 +29,7 @@ class Part:
 
 
 def rows_per_part(plan: PredictPlan, rows_left: int, workers: int) -> int:
-    rows = next(plan.data.windows())
-    encoded = plan.task.encode(rows)
-    batches = sum(1 for _ in plan.batching.split(encoded, range(len(rows))))
-    enough = len(rows) / batches * (1 if plan.batching.is_slow else BATCHES_PER_PART)
+    enough = plan.rows_per_batch() * (1 if plan.batching.is_slow else BATCHES_PER_PART)
     return math.ceil(min(enough, rows_left / (workers * PARTS_PER_WORKER)))
 
 

@@ -5,10 +5,12 @@ import logging
 import logging.handlers
 import os
 import socket
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +18,7 @@ import pyarrow.compute
 
 from pipeline.devices.cpu import cpu_name
 from pipeline.errors import PipelineError, UnavailableError
+from pipeline.jobs.predict.parts.writer import PartOrders, PartWriter, WrittenPart
 from pipeline.jobs.predict.plan import PredictorPlan
 from pipeline.jobs.ray.parts import Part
 from pipeline.jobs.usage import peak_rss_mb
@@ -39,12 +42,18 @@ class PartResult:
     worker: dict[str, Any]
     #: The results, with their rows' positions in the window.
     results: list[pa.Table] = field(default_factory=list)
+    #: In their place, where the worker has written them to the output's folder.
+    written: WrittenPart | None = None
     #: What stopped the part. The results before it still count.
     error: PipelineError | None = None
     seconds: Counter[str] = field(default_factory=Counter)
     largest_batch: int = 0
     placement: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return len(self.written.note.file.span) if self.written else sum(table.num_rows for table in self.results)
 
 
 class Worker:
@@ -77,24 +86,51 @@ class Worker:
         end_start_up()
 
     def run(self, part: Part) -> PartResult:
-        finished = PartResult(part.number, part.window, self._facts, error=self._failure)
-        if self._failure:
-            return finished
-        self._began = self._began or time.perf_counter()
-        predictor, tables = self._predictor, []
-        try:
-            for _, table in predictor.stream([part.rows], self._job.data_path, lambda _: part.done):
+        tables: list[pa.Table] = []
+
+        def work(finished: PartResult) -> None:
+            for _, table in self._predictor.stream([part.rows], self._job.data_path, lambda _: part.done):
                 tables.append(table)
+
+        finished = self._reported(PartResult(part.number, part.window, self._facts), work)
+        finished.results = list(_joined(tables, part.rows.first - part.window))
+        finished.seconds.update({"read": part.read_s})
+        return finished
+
+    def _reported(self, finished: PartResult, work: Callable[[PartResult], None]) -> PartResult:
+        """Do the work, and note in `finished` how it went."""
+        if self._failure:
+            return replace(finished, error=self._failure)
+        self._began, predictor = self._began or time.perf_counter(), self._predictor
+        try:
+            work(finished)
         except Exception as error:
             finished.error = as_pipeline_error(error)
-        finished.results = list(_joined(tables, part.rows.first - part.window))
         finished.worker = self._facts | {"seconds": time.perf_counter() - self._began, "peak_rss_mb": peak_rss_mb()}
         finished.largest_batch, finished.placement = predictor.largest_batch, self._graph.placement
         finished.seconds, predictor.watch.seconds = predictor.watch.seconds, Counter()
-        finished.seconds.update({"read": part.read_s})
         finished.warnings = [note.getMessage() for note in self._notes.buffer]
         self._notes.flush()
         return finished
+
+
+class WritingWorker(Worker):
+    """It reads its own rows, and writes their part."""
+
+    def __init__(self, receive: Callable[[], WorkerPlan], orders: PartOrders) -> None:
+        super().__init__(receive)
+        self._scratch = tempfile.TemporaryDirectory(prefix="pipeline-parts-")
+        if not self._failure:
+            self._writer = PartWriter(orders, self._predictor, Path(self._scratch.name))
+
+    def write(self, number: int, span: range) -> PartResult:
+        def work(finished: PartResult) -> None:
+            finished.written = self._writer.write(span)
+
+        return self._reported(PartResult(number, span.start, self._facts), work)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
 
 
 def _joined(results: Sequence[pa.Table], offset: int) -> Iterator[pa.Table]:

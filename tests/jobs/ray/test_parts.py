@@ -5,6 +5,7 @@ import random
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,8 @@ from pipeline import RequestError
 from pipeline.devices.device import DeviceType
 from pipeline.jobs.predict.attempt import attempting
 from pipeline.jobs.ray.cluster import ClusterRequest, Pool, check_cluster, pool_for
-from pipeline.jobs.ray.driver import ResultCollector, worker_plan_for
+from pipeline.jobs.ray.collector import ResultCollector
+from pipeline.jobs.ray.driver import save_results, worker_plan_for
 from pipeline.jobs.ray.packing import PackedModel
 from pipeline.jobs.ray.parts import parts_of
 from pipeline.jobs.ray.worker import Worker
@@ -32,7 +34,7 @@ def in_parts(size, seed=0, away=(), stop_after=None):
         job = worker_plan_for(plan, Pool(1, 1))
         parcel = pickle.dumps(PackedModel.of(job, job.build, bytes))
         with attempting(plan) as attempt:
-            collector = ResultCollector(plan, attempt)
+            collector = ResultCollector(partial(save_results, plan, attempt), attempt.watch)
             for _ in attempt.rounds():
                 parts = list(map(pickle.dumps, parts_of(plan, size)))
                 parts += parts[::3]
