@@ -84,8 +84,9 @@ class _Cursor:
 class RangeReader:
     """It keeps its place, so ranges that come in rising order cost one pass over a file that cannot seek."""
 
-    def __init__(self, ranges: Ranges, scratch: Path) -> None:
-        self._ranges, self._data, self._copies = ranges, ranges.data, scratch / "input"
+    def __init__(self, ranges: Ranges, copies: Path | None = None) -> None:
+        """`copies` is a folder for objects, which the machine that opened the data set has no need of."""
+        self._ranges, self._data, self._copies = ranges, ranges.data, copies
         self._cursor: _Cursor | None = None
 
     def read(self, span: range) -> RowRange:
@@ -112,7 +113,7 @@ class RangeReader:
         data, reader = self._data, self._data.shards[number].reader
         if data.media or reader.path.is_file():
             return reader.path, reader
-        if not (origin := data.selection.origin):
+        if not (self._copies and (origin := data.selection.origin)):
             raise out_of_sight(reader.path)
         name = data.selection.name_of(reader.path)
         if isinstance(reader, ParquetReader):
@@ -127,7 +128,7 @@ class RangeReader:
         names = [name for rows in windows for name in rows.values(column)]
         if (missing := next((name for name in names if not (root / name).is_file()), None)) is None:
             return
-        if not self._data.selection.origin:
+        if not (self._copies and self._data.selection.origin):
             raise out_of_sight(root / missing)
         folder = self._downloaded(names)
         for rows in windows:
@@ -135,7 +136,7 @@ class RangeReader:
 
     def _downloaded(self, names: list[str]) -> Path:
         """A folder with copies of these objects, in place of the earlier ones."""
-        assert self._data.selection.origin
+        assert self._copies and self._data.selection.origin
         shutil.rmtree(self._copies, ignore_errors=True)
         download_all(self._data.selection.origin, names, self._copies)
         return self._copies

@@ -37,6 +37,10 @@ class JobHooks:
     #: Whether a caller will give rows to the open predictor, though the config names no data.
     rows_come_later = False
 
+    @property
+    def leaves_reading_to_workers(self) -> bool:
+        return False
+
     def check(self, context: "RunContext") -> None:
         """Refuse a wrong request before any model is loaded."""
 
@@ -119,7 +123,8 @@ class RunContext:
         try:
             if data or self.prepared_task.natural_rows() is not None:
                 task, fixed = self.prepared_task, fixed_batch_of(inputs)
-                return TaskSamples(task, data, exact, asked, fixed, self.model.weights, partial(answer_with, task))
+                answer, skims = partial(answer_with, task), self.job.leaves_reading_to_workers
+                return TaskSamples(task, data, exact, asked, fixed, self.model.weights, answer, skims)
         except UnsupportedError:
             # With no data, a model whose text or images we cannot prepare can still be timed.
             if self.data:

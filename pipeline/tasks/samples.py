@@ -30,6 +30,7 @@ TIMED_BYTES = 16 << 20
 #: The most that is drawn from the input, in rows (unless a batch has more) and in bytes.
 DRAWN_ROWS, DRAWN_BYTES = 256, 64 << 20
 SKETCHED_BYTES = 4096
+STRETCHES, STRETCH_ROWS = 32, 1024
 
 
 class _EncodedRows:
@@ -65,14 +66,17 @@ class TaskSamples(Samples):
     fixed_rows: int | None
     weights: int
     answer: Callable[[Graph, Arrays], Arrays] = field()
+    #: Whether checks draw on stretches of a large input, for a job in which this machine does not read all of it.
+    skims: bool = False
 
     def __post_init__(self) -> None:
         self.origin = "data" if self.data else "built-in"
+        self.skims = self.skims and self.data is not None and self.data.rows > 2 * STRETCHES * STRETCH_ROWS
         # Whole rows do not run as the batch's tensors, and exact batches would leave some out of a check.
         self.batch_size = None if self.task.times_whole_rows else self.batch_size
 
     def identity(self) -> Any:
-        return [self.rows_identity(), self.batch_size, self.max_rows, self.fixed_rows]
+        return [self.rows_identity(), self.batch_size, self.max_rows, self.fixed_rows, *["skims"] * self.skims]
 
     def rows_identity(self) -> Any:
         return [self.data.identity() if self.data else None, released_identity(self.task)]
@@ -157,7 +161,7 @@ class TaskSamples(Samples):
             return []
         count, kept = max(DRAWN_ROWS, (self.batch_size or 0) + CALIBRATION_ROWS), dict[bytes, Rows]()
         size, lowest_dropped = 0, b"\xff" * KEY_BYTES
-        for rows in data.windows():
+        for rows in _stretches(data) if self.skims else data.windows():
             keys = row_keys(self.task, data, rows, _file_sketch)
             candidates = np.flatnonzero((keys != b"") & (keys < lowest_dropped))
             firsts = np.unique(keys[candidates], return_index=True)[1][:count]
@@ -177,6 +181,15 @@ class TaskSamples(Samples):
     def _nothing_to_run(self) -> RequestError:
         first, problem = min(self._first.rows.problems.items())
         return RequestError(f"None of the first rows can be run. Row {self._first.rows.numbers[first] + 1}: {problem}.")
+
+
+def _stretches(data: Dataset) -> Iterator[Rows]:
+    """Evenly spread, from the first row to the last."""
+    from pipeline.data.ranges import RangeReader, Ranges
+
+    reader = RangeReader(Ranges(data))
+    for start in np.linspace(0, data.rows - STRETCH_ROWS, STRETCHES, dtype=np.int64).tolist():
+        yield from reader.read(range(start, start + STRETCH_ROWS)).in_place()
 
 
 def _file_sketch(path: Path) -> tuple[int, bytes]:

@@ -52,6 +52,10 @@ class Predict(PredictConfig, Job):
     exact_batches, takes_any_graph = False, True
     _built: Build | None = None
 
+    @property
+    def leaves_reading_to_workers(self) -> bool:
+        return names_a_folder(self.output)
+
     def check(self, context: RunContext) -> None:
         if context.data is None:
             raise RequestError("job=predict needs data. Set data.path to a file, a folder or a glob.")

@@ -20,6 +20,7 @@ from pipeline.analysis.answers import answer_changes
 from pipeline.jobs.predict.parts import attempt
 from pipeline.jobs.predict.parts.place import Place
 from pipeline.sweeps.outputs import tagged
+from pipeline.tasks.row_keys import row_keys
 from tests.makers import WEIGHT, predict, records, write
 
 SAME_METRICS = ("rows", "rows_failed", "rows_truncated", "accuracy", "macro_f1", "rows_scored")
@@ -234,6 +235,15 @@ def test_what_would_lose_files_or_split_a_group_is_refused(net):
     with pytest.raises(RequestError, match=r"Every row .* failed"):
         into_folder(net, numbers("xx"), "job.on_error=skip")
     assert everything() == before
+
+
+def test_the_gate_skims_a_large_input_from_end_to_end(net, monkeypatch):
+    monkeypatch.setattr("pipeline.tasks.samples.STRETCHES", 3)
+    monkeypatch.setattr("pipeline.tasks.samples.STRETCH_ROWS", 2)
+    with mock.patch("pipeline.tasks.samples.row_keys", wraps=row_keys) as keyed:
+        _, record = into_folder(net, numbers(range(20)), "precision=int8")
+    assert [n for call in keyed.call_args_list for n in call.args[2].numbers] == [0, 1, 9, 10, 18, 19]
+    assert record.build.parity.rows == 6
 
 
 def test_each_job_of_a_sweep_gets_a_folder():

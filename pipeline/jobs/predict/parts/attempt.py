@@ -164,7 +164,7 @@ class FolderAttempt:
 
     def _scored(self, notes: list[PartNote]) -> tuple[dict[str, float], RowScores | None]:
         """A score is no sum over parts, so this machine reads the labels and the results."""
-        plan, reader = self._plan, RangeReader(self.orders.ranges, self.scratch)
+        plan, reader = self._plan, RangeReader(self.orders.ranges)
         if (scorer := copy.deepcopy(plan.scorer)) is None or (column := plan.data.label_column) is None:
             return {}, None
         for file in (note.file for note in notes):

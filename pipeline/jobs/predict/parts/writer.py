@@ -54,7 +54,7 @@ class WrittenPart:
 class PartWriter:
     def __init__(self, orders: PartOrders, predictor: Predictor, scratch: Path) -> None:
         self._orders, self._predictor, self._scratch = orders, predictor, scratch
-        self._reader = RangeReader(orders.ranges, scratch)
+        self._reader = RangeReader(orders.ranges, scratch / "input")
         self._published = EarlierParts(orders.published, scratch / "published")
         self._unfinished = EarlierParts(orders.unfinished, scratch / "unfinished")
 
