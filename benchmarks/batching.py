@@ -51,8 +51,11 @@ class FixedLengths(Generate):
         return made
 
 
+def tokens(read, made):
+    return f"for {sum(read):,} prompt tokens and {sum(made):,} new ones"
+
+
 def on_predictor(overrides, prompts, counts):
-    """Seconds, and the tokens read and made."""
     logging.disable(logging.WARNING)
     task = ["task=generate", "task._target_=batching.FixedLengths", f"task.max_new_tokens={LONGEST_REPLY}"]
     with Predictor.open([*overrides, *task, "task.details=true"]) as predictor:
@@ -63,7 +66,7 @@ def on_predictor(overrides, prompts, counts):
         FixedLengths.counts, start = counts, time.perf_counter()
         table = predictor.predict({"prompt": prompts})
         seconds = time.perf_counter() - start
-    return seconds, sum(table["prompt_tokens"].to_pylist()), sum(table["output_tokens"].to_pylist())
+    return seconds, tokens(table["prompt_tokens"].to_pylist(), table["output_tokens"].to_pylist())
 
 
 @contextmanager
@@ -98,7 +101,7 @@ def on_server(gguf, slots, flags, prompts, counts):
     with llama_server(gguf, slots, flags) as complete, ThreadPoolExecutor(2 * slots) as pool:
         start = time.perf_counter()
         read, made = zip(*pool.map(complete, prompts, counts), strict=True)
-        return time.perf_counter() - start, sum(read), sum(made)
+        return time.perf_counter() - start, tokens(read, made)
 
 
 def as_a_job(checkout, data, overrides):
@@ -118,17 +121,18 @@ def as_a_job(checkout, data, overrides):
         subprocess.run(command, cwd=checkout, env=settings, check=True, stdout=subprocess.DEVNULL)
         record = json.loads(next(Path(folder).rglob("result.json")).read_text())
         rows = list(map(json.loads, Path(folder, "out.jsonl").read_text().splitlines()))
-    return record["metrics"]["predict_s"], *(sum(row[f"{of}_tokens"] for row in rows) for of in ("prompt", "output"))
+    read, made = ([row[column] for row in rows] for column in ("prompt_tokens", "output_tokens"))
+    return record["metrics"]["predict_s"], tokens(read, made)
 
 
 def compare(sides, rounds):
-    """The first side is ours. The order turns round in each round."""
+    """Each side returns its seconds, and a note on its work. The first is ours, and the order turns in each round."""
     seconds = {name: [] for name in sides}
     for number in range(rounds):
         for name in list(sides)[:: -1 if number % 2 else 1]:
-            taken, read, made = sides[name]()
+            taken, note = sides[name]()
             seconds[name].append(taken)
-            print(f"{name}: {taken:.1f} s for {read:,} prompt tokens and {made:,} new ones", flush=True)
+            print(f"{name}: {taken:.1f} s, {note}", flush=True)
     ours, *others = map(statistics.median, seconds.values())
     if others:
         print(f"{min(others) / ours:.2f} times as fast as the best of the others")

@@ -7,14 +7,13 @@ Opening the model is not timed. Every side must make the same replies.
 
 import argparse
 import logging
-import statistics
 import time
 from dataclasses import replace
 from functools import partial
 
 import torch
 import transformers
-from batching import LONGEST_REPLY, FixedLengths
+from batching import LONGEST_REPLY, FixedLengths, compare
 from batching_rows import mixed_rows
 from tokenizers import Tokenizer
 
@@ -46,19 +45,11 @@ def on_generate(model, tokenizer, batch_size, prompts, counts):
     return time.perf_counter() - start, [texts[row] for row in range(len(prompts))]
 
 
-def compare(sides, rounds):
-    """The first side is ours. The order turns round in each round."""
-    seconds, expected = {name: [] for name in sides}, None
-    for number in range(rounds):
-        for name in list(sides)[:: -1 if number % 2 else 1]:
-            taken, texts = sides[name]()
-            seconds[name].append(taken)
-            expected = expected or texts
-            same = sum(text == ours for text, ours in zip(texts, expected, strict=True))
-            print(f"{name}: {taken:.1f} s, and {same} of {len(texts)} replies equal our first", flush=True)
-    ours, *others = map(statistics.median, seconds.values())
-    if others:
-        print(f"{min(others) / ours:.2f} times as fast as the best of the others")
+def checked(side, rows, first_replies):
+    seconds, texts = side(*rows)
+    first_replies[:] = first_replies or texts
+    same = sum(text == ours for text, ours in zip(texts, first_replies, strict=True))
+    return seconds, f"and {same} of {len(texts)} replies equal our first"
 
 
 def main():
@@ -84,7 +75,8 @@ def main():
         sides |= {f"generate, {n} rows": partial(on_generate, model, tokenizer, n) for n in given.batch_sizes}
         for side in sides.values():
             side([[1, 2]], [2])
-        compare({name: partial(side, *rows) for name, side in sides.items()}, given.rounds)
+        first_replies = []
+        compare({name: partial(checked, side, rows, first_replies) for name, side in sides.items()}, given.rounds)
 
 
 if __name__ == "__main__":

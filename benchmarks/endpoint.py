@@ -2,34 +2,32 @@
 
     python benchmarks/endpoint.py [--rounds N] [--url URL]
 
-Compares the p50 that engine=endpoint reports with a bare keep-alive client's, in alternating fresh processes that send
-the same sentence. The server is llama.cpp's with MiniLM (`make install-ggml install-model-servers`), unless --url
+Compares the p50 that engine=endpoint reports with a bare keep-alive client's, in fresh processes that take turns to
+send the same sentence. The server is llama.cpp's with MiniLM (`make install-ggml install-model-servers`), unless --url
 names the /embeddings or /invocations of one that runs.
 """
 
 import argparse
 import json
 import logging
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from bare import TIMING_LOOP, compared
+from bare import paired
 
-import pipeline
 from pipeline.sources.hub import HubSource
 from tests.servers import gguf_of, llama_server
 
-SECONDS, WARM_UP = 1.5, 10
+WARM_UP = 10
 TEXT = "A man is playing a guitar on the street."
 
 # The loop that a user would write, with nothing of ours in the process. It does not even decode the reply.
 BARE = """
 import http.client, sys, urllib.parse
-url, body, seconds, warm_up = urllib.parse.urlsplit(sys.argv[1]), sys.argv[2].encode(), *map(float, sys.argv[3:])
+url, body, warm_up = urllib.parse.urlsplit(sys.argv[1]), sys.argv[2].encode(), sys.argv[3]
 connection = http.client.HTTPConnection(url.netloc)
 def call():
     connection.request("POST", url.path, body, {"Content-Type": "application/json"})
@@ -44,20 +42,9 @@ def against_a_bare_client(url: str, rounds: int, folder: Path) -> None:
     (folder / "texts.txt").write_text(f"{TEXT}\n")
     rows = {"dataframe_split": {"columns": ["text"], "data": [[TEXT]]}}
     body = json.dumps(rows if url.endswith("/invocations") else {"input": [TEXT]})
-
-    def ours() -> float:
-        server = ["engine=endpoint", f"engine.options.url={url}", f"data.path={folder / 'texts.txt'}"]
-        timing = ["job.repeats=1", f"job.duration_s={SECONDS}", f"job.warmup={WARM_UP}"]
-        metrics = pipeline.run([*server, *timing, "tracking=none", f"output_dir={folder}"]).metrics
-        assert not metrics.requests_failed
-        return metrics.latency_p50_ms
-
-    def bare() -> float:
-        return float(
-            subprocess.check_output([sys.executable, "-c", BARE + TIMING_LOOP, url, body, str(SECONDS), str(WARM_UP)])
-        )
-
-    print(compared(ours, bare, rounds))
+    server = ["engine=endpoint", f"engine.options.url={url}", f"data.path={folder / 'texts.txt'}"]
+    ours = [*server, f"job.warmup={WARM_UP}", "tracking=none"]
+    print(paired(ours, [BARE, url, body, WARM_UP], rounds, folder))
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Does the harness stay out of the measurement?
 
-    python benchmarks/overhead.py [--rounds N]
+    python benchmarks/overhead.py [--pairs N] [--only ENGINE ...]
 
-Compares the reported p50 with a bare loop on the same graph, in alternating fresh processes.
+Compares the reported p50 with a bare loop's on the same graph. Each pair is two fresh processes that take short turns
+on the cores, so that whatever slows the machine slows both.
 """
 
 import argparse
@@ -13,19 +14,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-from bare import TIMING_LOOP, compared
+from bare import paired
 
 import pipeline
+from pipeline.devices.cpu import cpu_name
 from pipeline.jobs.timing import TimingPlan, time_calls
 
-SECONDS = 1.5
+ENGINES = ("onnxruntime", "torch")
 
 # The loops a user would write, with nothing of ours in the process.
 BARE = """
 import sys
 import numpy as np
-engine, path, threads, seconds = sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
+engine, path, threads = sys.argv[1], sys.argv[2], int(sys.argv[3])
 ids = np.random.default_rng(0).integers(4, 30000, (1, 128))
 feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 if engine == "onnxruntime":
@@ -38,6 +41,7 @@ if engine == "onnxruntime":
 else:
     import torch, transformers
     torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
     model = transformers.AutoModel.from_pretrained(path).eval()
     tensors = {name: torch.from_numpy(array) for name, array in feeds.items()}
     call = torch.inference_mode()(lambda: model(**tensors))
@@ -46,23 +50,13 @@ for _ in range(11):
 """
 
 
-def against_a_bare_loop(engine: str, rounds: int, output_dir: str) -> None:
+def against_a_bare_loop(engine: str, pairs: int, output_dir: str) -> None:
     from pipeline.sources.hub import HubSource
 
     model = HubSource(repo="sentence-transformers/all-MiniLM-L6-v2").load()
     build = pipeline.GraphBuilder(engine).use_cpu().build(model)
-
-    def ours() -> float:
-        overrides = [f"engine={engine}", "device=cpu", "job.repeats=1", f"job.duration_s={SECONDS}"]
-        return pipeline.run([*overrides, f"output_dir={output_dir}"]).metrics.latency_p50_ms
-
-    def bare() -> float:
-        arguments = map(str, (engine, build.model.path, build.target.threads, SECONDS))
-        return float(
-            subprocess.check_output([sys.executable, "-c", BARE + TIMING_LOOP, *arguments], stderr=subprocess.DEVNULL)
-        )
-
-    print(f"{engine}: {compared(ours, bare, rounds)}")
+    bare = [BARE, engine, build.model.path, build.target.threads]
+    print(f"{engine}: {paired([f'engine={engine}', 'device=cpu'], bare, pairs, Path(output_dir))}", flush=True)
 
 
 def loop_cost() -> None:
@@ -82,20 +76,28 @@ def command_seconds(*arguments: str) -> float:
     return statistics.median(once() for _ in range(5))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
-    rounds = parser.parse_args().rounds
-    logging.disable(logging.WARNING)
-    loop_cost()
+def command_costs(output_dir: str) -> None:
     print(f"--help: {command_seconds('--help'):.2f} s; a misspelt key: {command_seconds('job.repets=3'):.2f} s")
-    with tempfile.TemporaryDirectory() as output_dir, socket.create_server(("127.0.0.1", 0)) as silent:
+    with socket.create_server(("127.0.0.1", 0)) as silent:
         smoke = ("experiment=smoke", f"output_dir={output_dir}")
         usual = command_seconds(*smoke)
         hung = command_seconds(*smoke, f"tracking.uri=http://127.0.0.1:{silent.getsockname()[1]}")
-        print(f"a tracking server that never answers: {hung - usual:+.1f} s on a {usual:.1f} s run")
-        for engine in ("onnxruntime", "torch"):
-            against_a_bare_loop(engine, rounds, output_dir)
+    print(f"a tracking server that never answers: {hung - usual:+.1f} s on a {usual:.1f} s run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--only", nargs="+", choices=ENGINES)
+    flags = parser.parse_args()
+    logging.disable(logging.WARNING)
+    print(cpu_name())
+    with tempfile.TemporaryDirectory() as output_dir:
+        if not flags.only:
+            loop_cost()
+            command_costs(output_dir)
+        for engine in flags.only or ENGINES:
+            against_a_bare_loop(engine, flags.pairs, output_dir)
 
 
 if __name__ == "__main__":

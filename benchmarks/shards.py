@@ -2,9 +2,9 @@
 
     python benchmarks/shards.py [--rounds N] [--rows SMALL LARGE]
 
-The model is a matrix product that costs almost nothing, with MiniLM's output and batch size. It runs at int8 on new rows
-each time, so that the gate's reading counts too. The node's time is that of the whole machine, which must be idle, less
-the worker's. A row's cost is the slope between the two sizes.
+The model is a matrix product that costs almost nothing, with MiniLM's output and batch size. It runs at int8 on new
+rows each time, so that the gate's reading counts too. The node's time is that of the whole machine, which must be idle,
+less the worker's. A row's cost is the slope between the two sizes.
 """
 
 import argparse
