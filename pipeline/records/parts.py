@@ -1,4 +1,4 @@
-"""An output that is a folder of Parquet parts, and the marker that lists them. docs/scaling.md has the format."""
+"""An output that is a folder of Parquet parts, and the marker that lists them. docs/parts.md has the format."""
 
 import hashlib
 import json
