@@ -34,7 +34,9 @@ def writer_for(path: Path) -> Callable[[Path, Output], None]:
     writers = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv, ".npy": _npy}
     writers |= {suffix: partial(_subtitles, suffix) for suffix in SUBTITLE_SUFFIXES}
     if path.suffix.lower() not in writers:
-        raise RequestError(f"job.output is {path.name}. End its name with one of: {', '.join(writers)}.")
+        raise RequestError(
+            f"job.output is {path.name}. End its name with one of: {', '.join(writers)}, or with / for a folder."
+        )
     return writers[path.suffix.lower()]
 
 

@@ -14,7 +14,7 @@ PART_NAME = re.compile(r"part-[0-9]{12}-[0-9a-f]{12}\.parquet")
 
 def names_a_folder(output: object) -> bool:
     """Whether `job.output` does. Its spelling alone decides, so that it means the same on every run."""
-    return bool(output) and (str(output).endswith("/") or not posixpath.splitext(str(output))[1])
+    return bool(output) and (str(output).endswith("/") or "." not in posixpath.basename(str(output)))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from pipeline.config.secrets import Secrets
 from pipeline.config.settings import settings_of
 from pipeline.errors import PipelineError
 from pipeline.files import is_uri
-from pipeline.records.parts import MARKER
 from pipeline.records.run import RunRecord, SweepRecord, find_records, folder_lock, hardware_of
 from pipeline.records.steps import digests_of
 from pipeline.runs.cost import add_cost
@@ -121,7 +120,12 @@ def _once_ended(folder: Path) -> RunRecord:
 
 def _has_output(record: RunRecord) -> bool:
     if (output := record.data.get("output")) and "parts" in record.metrics:
-        output = f"{output}/{MARKER}"
+        from pipeline.jobs.predict.parts.folder import is_whole
+        from pipeline.jobs.predict.parts.place import Place
+
+        with suppress(PipelineError):
+            return is_whole(Place(output if is_uri(output) else Path(output)))
+        return False
     if is_uri(output):
         from pipeline.data.objects import exists
 

@@ -18,6 +18,7 @@ from PIL import Image
 from pipeline import RequestError
 from pipeline.analysis.answers import answer_changes
 from pipeline.jobs.predict.parts import attempt
+from pipeline.jobs.predict.parts.folder import is_whole
 from pipeline.jobs.predict.parts.place import Place
 from pipeline.sweeps.outputs import tagged
 from pipeline.tasks.row_keys import row_keys
@@ -158,7 +159,7 @@ def test_a_bad_row_stops_the_job_and_the_parts_before_it_serve_under_skip(net):
     assert [failure["row"] for failure in json.loads(Path("failures.json").read_text())] == [35]
 
 
-@pytest.mark.parametrize(("step", "call"), [("move", 0), ("delete", 1), ("delete", 2), ("write", 4)])
+@pytest.mark.parametrize(("step", "call"), [("move", 0), ("delete", 1), ("delete", 2), ("write", 5)])
 def test_a_kill_while_the_parts_move_in_leaves_no_marker_and_loses_nothing(net, step, call):
     into_folder(net, numbers(range(100, 140)))
     with failing_at((Place, step), call), pytest.raises(InterruptedError):
@@ -168,22 +169,45 @@ def test_a_kill_while_the_parts_move_in_leaves_no_marker_and_loses_nothing(net, 
     assert (found["y"], record.metrics.rows_resumed) == (expected(range(25)), 25)
 
 
-def test_a_saved_part_that_is_cut_short_is_made_again(net):
+@pytest.mark.parametrize("kind", ["parquet", "arrows"])
+@pytest.mark.parametrize("damage", [lambda content: content[:4], lambda content: bytes(len(content))])
+def test_a_saved_part_that_is_damaged_is_made_again(net, kind, damage):
     with failing_at((attempt.FolderAttempt, "keep"), 3), pytest.raises(InterruptedError):
         into_folder(net, numbers(range(50)))
-    sorted(Path("out").glob(".partial/*/*.parquet"))[1].write_bytes(b"PAR1")
+    file = sorted(Path("out").glob(f".partial/*/*.{kind}"))[1]
+    file.write_bytes(damage(file.read_bytes()))
     found, record = into_folder(net, "rows.csv")
     assert (found["y"], record.metrics.rows_resumed) == (expected(range(50)), 20)
+
+
+@pytest.mark.parametrize("method", [(attempt.FolderAttempt, "keep"), (Place, "move")])
+def test_another_jobs_interruption_is_no_leave_to_overwrite(net, method):
+    into_folder(net, numbers(range(30)))
+    with failing_at(method, 0), pytest.raises(InterruptedError):
+        into_folder(net, numbers(range(20)))
+    Path("out/_SUCCESS").unlink(missing_ok=True)
+    before = everything()
+    with pytest.raises(RequestError, match="already exists"):
+        into_folder(net, numbers(range(3)), "job.overwrite=false")
+    assert everything() == before
+
+
+def test_a_folder_that_lacks_a_part_is_not_whole(net):
+    into_folder(net, numbers(range(30)))
+    assert is_whole(Place(Path("out")))
+    next(Path("out").glob("part-*")).unlink()
+    assert not is_whole(Place(Path("out")))
 
 
 def test_an_update_keeps_a_copy_of_an_edited_part_and_reuses_none_of_it(net, caplog):
     into_folder(net, numbers(range(30)))
     edited, damaged, _ = sorted(Path("out").glob("part-*"))
     pq.write_table(table := pq.read_table(edited).append_column("checked", [[True] * 10]), edited)
-    damaged.write_bytes(damaged.read_bytes()[::-1])
+    damaged.write_bytes(content := damaged.read_bytes()[::-1])
     found, record = into_folder(net, "rows.csv", "job.update=true")
     assert (found["y"], record.metrics.rows_reused) == (expected(range(30)), 10)
-    assert pq.read_table(Path(".replaced", edited.name)) == table and f"{damaged.name}: it has been" in caplog.text
+    assert pq.read_table(Path(".replaced", edited.name)) == table and "edited since" in caplog.text
+    assert Path(".replaced", damaged.name).read_bytes() == content
 
 
 def test_other_settings_reuse_nothing(net, caplog):
@@ -221,12 +245,16 @@ def test_images_and_sampled_replies_do_not_depend_on_the_parts(resnet, llama, mo
 def test_what_would_lose_files_or_split_a_group_is_refused(net):
     into_folder(net, numbers(range(5), "in/rows.csv"))
     before = everything()
+    Path("links").mkdir()
+    Path("links/rows.parquet").symlink_to(next(Path("out").absolute().glob("part-*")))
     for data, output, extra, message in [
         ("in/rows.csv", "out", "job.overwrite=false", "already exists"),
         ("out", "out/", "job.update=true", "holds the input"),
+        ("links", "out/", "job.update=true", "holds the input"),
+        ("in", ".parquet", "job.update=true", "or with / for a folder"),
         ("in", "in/results/", "job.update=true", "lies among the input"),
         ("out", "in", "job.update=true", "holds other files: rows.csv"),
-        ("in", "in/rows.csv/", "job.update=true", "lies among the input"),
+        ("in", "in/rows.csv/", "job.update=true", "holds the input"),
         ("out", "in/rows.csv/", "job.update=true", "is a file"),
         ("in/rows.csv", "out", "data.group=a", "parts would split"),
     ]:

@@ -21,7 +21,7 @@ from pipeline.jobs.predict.assembly import LISTED_FAILURES
 from pipeline.jobs.predict.attempt import REPORT_EVERY_S, explaining_no_room, work_done
 from pipeline.jobs.predict.label_counts import LabelCounts
 from pipeline.jobs.predict.parts.earlier import StoredPart
-from pipeline.jobs.predict.parts.folder import OutputFolder
+from pipeline.jobs.predict.parts.folder import OutputFolder, intact_parts
 from pipeline.jobs.predict.parts.notes import PartNote, WaitingParts
 from pipeline.jobs.predict.parts.writer import PartOrders, WrittenPart
 from pipeline.jobs.predict.plan import JobPlan, Predicted
@@ -57,8 +57,6 @@ class FolderPlan(JobPlan):
 def attempting_parts(plan: FolderPlan, watch: Stopwatch) -> Iterator["FolderAttempt"]:
     room = explaining_no_room(Path(plan.output.place, "part"))
     with room, holding(plan.home, lambda: False), tempfile.TemporaryDirectory(dir=plan.home) as scratch:
-        # A job that this one waited for may have written it.
-        plan.output.refuse_to_replace()
         yield FolderAttempt(plan, watch, Path(scratch))
 
 
@@ -66,6 +64,8 @@ class FolderAttempt:
     def __init__(self, plan: FolderPlan, watch: Stopwatch, scratch: Path) -> None:
         self._plan, self.watch, self.scratch, self._began = plan, watch, scratch, time.perf_counter()
         self._waiting = WaitingParts.of_job(plan.output.root, plan.key, plan.skip_errors)
+        # A job that this one waited for may have written it.
+        plan.output.refuse_to_replace(self._waiting.path)
         self._notes = self._waiting.notes()
         self._waiting.begin(plan.key, plan.settings, scratch)
         self._origins = Counter({Origin.RESUMED: sum(len(note.file.span) for note in self._notes)})
@@ -151,7 +151,7 @@ class FolderAttempt:
         if not (output := self._plan.output).job.update:
             return []
         marker, sizes = output.marker(), output.root.sizes()
-        whole = [part for part in marker.parts if sizes.get(part.name) == part.size] if marker else []
+        whole = intact_parts(output.root, marker) if marker else []
         ours = {part.name for part in whole}
         if not marker:
             ours = {note.file.name for each in (self._waiting, *self._waiting.others()) for note in each.notes()}

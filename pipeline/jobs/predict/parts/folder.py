@@ -15,13 +15,15 @@ from pipeline.files import is_uri, user_path
 from pipeline.jobs.predict.output import REPLACED_FOLDER, already_exists
 from pipeline.jobs.predict.parts.place import Place
 from pipeline.jobs.predict.row_index import local_file
-from pipeline.records.parts import MARKER, PART_NAME, Marker
+from pipeline.records.parts import MARKER, PART_NAME, Marker, PartFile
 from pipeline.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
 #: Hidden, so that programs which read a folder of Parquet files pass over them.
 INDEXES, WAITING = ".rows", ".partial"
+#: Among a job's waiting parts, once it has begun to replace the output.
+PUBLISHING = "publishing"
 ONE_FILE = "End job.output with .parquet, .jsonl or .csv."
 
 
@@ -49,7 +51,7 @@ class OutputFolder:
         if not data.is_one_file and data.is_beside((self.root / MARKER).where):
             raise RequestError(f"job.output {place} lies among the input, and would be read next time. Move it.")
         if isinstance(place, Path) and place.exists() and not place.is_dir():
-            raise RequestError(f"job.output {place} is a file, and without a suffix it names a folder. Change it.")
+            raise RequestError(f"job.output {place} is a file, but a final / or no suffix names a folder. Change it.")
         if isinstance(place, str):
             check_writable(f"{place}/{WAITING}/probe")
         else:
@@ -66,7 +68,8 @@ class OutputFolder:
         if not type(task).final_columns.__module__.startswith("pipeline."):
             raise RequestError(f"The final_columns of {task.name} need all rows, which parts would split. {ONE_FILE}")
 
-    def refuse_to_replace(self) -> None:
+    def refuse_to_replace(self, waiting: str | None = None) -> None:
+        """`waiting` is the folder of this job's waiting parts, once that is known."""
         found = self.root.sizes()
         visible = {name for name in found if not name.startswith(".")}
         if others := sorted(name for name in visible - {MARKER} if not PART_NAME.fullmatch(name)):
@@ -75,12 +78,12 @@ class OutputFolder:
                 "empty folder, or a file that ends with .parquet, .jsonl or .csv."
             )
         # A job that was ended while it moved its parts in has left some, and no marker.
-        is_unfinished = MARKER not in found and WAITING in found and self._has_waiting_parts()
+        is_unfinished = MARKER not in found and self._was_publishing(waiting)
         if visible and not (self.job.overwrite or self.job.update or is_unfinished):
             raise already_exists(self.place)
 
     def marker(self) -> Marker | None:
-        return Marker.read(*self.root.contents([MARKER])) if (self.root / MARKER).exists() else None
+        return marker_in(self.root)
 
     def keep_copies(self, names: list[str], scratch: Path) -> None:
         """An update is about to delete these parts, which are not as a job wrote them."""
@@ -88,18 +91,19 @@ class OutputFolder:
         for name in names:
             shutil.copy2(local_file(self.place, name, scratch), kept)
         log.warning(
-            "Nothing is reused from %s of %s: no %s matches, so they were edited or it is gone. Copies are kept in %s.",
-            *(some_of(names), self.place, MARKER, kept),
+            "Nothing is reused from %s of %s: %s. Copies are kept in %s.",
+            *(some_of(names), self.place, "edited since" if self.marker() else f"{MARKER} is gone or damaged", kept),
         )
 
     def publish(self, marker: Marker, waiting: str, scratch: Path) -> None:
         """Replace what the folder holds by the marker's parts, which are in `waiting` unless they were moved before."""
-        self.refuse_to_replace()
+        self.refuse_to_replace(waiting)
         root, indexes = self.root, self.root / INDEXES
         new, present, indexed = (root / waiting).sizes(), root.sizes(), indexes.sizes()
         for part in marker.parts:
             if new.get(part.name, present.get(part.name)) != part.size:
                 raise RunError(f"{root / waiting / part.name} was deleted or changed. Run the same command again.")
+        (root / waiting / PUBLISHING).write(b"", scratch)
         root.delete([MARKER] * (MARKER in present))
         targets = {part.name: part.name for part in marker.parts}
         targets |= {part.index_name: f"{INDEXES}/{part.index_name}" for part in marker.parts}
@@ -112,7 +116,23 @@ class OutputFolder:
     def _holds(self, data: Dataset) -> bool:
         if isinstance(place := self.place, str):
             return any(uri.startswith(f"{place}/") for uri in data.objects)
-        return data.selection.root.resolve().is_relative_to(place.resolve())
+        folder, paths = place.resolve(), [data.selection.root, *(data.files if place.exists() else ())]
+        return any(path.resolve().is_relative_to(folder) for path in paths)
 
-    def _has_waiting_parts(self) -> bool:
-        return any((self.root / WAITING / job).sizes() for job in (self.root / WAITING).sizes())
+    def _was_publishing(self, waiting: str | None) -> bool:
+        jobs = [waiting] if waiting else [f"{WAITING}/{name}" for name in (self.root / WAITING).sizes()]
+        return any((self.root / job / PUBLISHING).exists() for job in jobs)
+
+
+def marker_in(root: Place) -> Marker | None:
+    return Marker.read(*root.contents([MARKER])) if (root / MARKER).exists() else None
+
+
+def intact_parts(root: Place, marker: Marker) -> list[PartFile]:
+    sizes = root.sizes()
+    present = (part for part in marker.parts if sizes.get(part.name) == part.size)
+    return [part for part in present if not (root / part.name).is_damaged(part.sha256)]
+
+
+def is_whole(root: Place) -> bool:
+    return (marker := marker_in(root)) is not None and intact_parts(root, marker) == marker.parts

@@ -1,7 +1,7 @@
 """The list of what is done: beside each waiting part lies a note, which only the command writes."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -72,5 +72,15 @@ class WaitingParts:
                 stored = json.loads(content)
                 note = PartNote(**stored | {"file": (file := PartFile.read(stored["file"]))})
                 is_whole = sizes.get(file.name) == file.size and file.index_name in sizes
+                is_whole = is_whole and self._is_intact(file, waiting)
                 found += [note] * (is_whole and (not found or found[-1].file.stop <= file.start))
         return found
+
+    def _is_intact(self, file: PartFile, waiting: Collection[str]) -> bool:
+        for name, sha256, home in (
+            (file.name, file.sha256, self.root),
+            (file.index_name, file.index_sha256, self.root / INDEXES),
+        ):
+            if ((self.place if name in waiting else home) / name).is_damaged(sha256):
+                return False
+        return True

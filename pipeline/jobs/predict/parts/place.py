@@ -10,6 +10,7 @@ from typing import Any
 
 from pyarrow import fs
 
+from pipeline.cache.digest import file_digest
 from pipeline.data.objects import REQUESTS_AT_ONCE, opened_anywhere, upload
 from pipeline.files import replacing
 
@@ -33,6 +34,10 @@ class Place:
     def exists(self) -> bool:
         with opened_anywhere(self.where) as (store, path):
             return bool(store.get_file_info(path).type != fs.FileType.NotFound)
+
+    def is_damaged(self, sha256: str) -> bool:
+        """Whether the file is there with other content. A store guards its objects itself."""
+        return isinstance(self.where, Path) and self.where.is_file() and file_digest(self.where) != sha256
 
     def contents(self, names: Iterable[str]) -> list[bytes]:
         with opened_anywhere(self.where) as (store, path):
