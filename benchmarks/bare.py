@@ -12,7 +12,7 @@ from pipeline.runs.race import Race, Runner
 from pipeline.runs.supervisor import RunRequest
 
 #: What each process times, in all.
-SECONDS = 1.2
+SECONDS = 0.8
 #: The end of a script that has warmed up its `call`. Each line that it reads is the length of a turn.
 TIMING_LOOP = """
 import statistics, sys, time
@@ -37,11 +37,12 @@ class BareRunner:
     """A script as a runner in a race of one round."""
 
     def __init__(self, script, *arguments):
-        command = [sys.executable, "-c", script + TIMING_LOOP, *map(str, arguments)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self._turns, self.p50_ms = 0, None
+        self._command = [sys.executable, "-c", script + TIMING_LOOP, *map(str, arguments)]
+        self._process, self._turns, self.p50_ms = None, 0, None
 
     def start_round(self, _):
+        """Only now, so that it opens its model on a quiet machine, as our process does."""
+        self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         float(self._process.stdout.readline())
 
     def take_turn(self):
@@ -54,8 +55,9 @@ class BareRunner:
         pass
 
     def abandon(self):
-        with self._process:
-            self._process.kill()
+        if self._process:
+            with self._process:
+                self._process.kill()
 
 
 def paired(overrides, script, pairs, output_dir):

@@ -87,7 +87,7 @@ def command_costs(output_dir: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pairs", type=int, default=30)
+    parser.add_argument("--pairs", type=int, default=40)
     parser.add_argument("--only", nargs="+", choices=ENGINES)
     flags = parser.parse_args()
     logging.disable(logging.WARNING)
