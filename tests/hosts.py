@@ -115,6 +115,11 @@ class Host:
                 continue
         return found
 
+    def command(self):
+        """The running `pipeline` command, whose forks have its arguments too."""
+        alike = [process for process in self.processes() if process.info["cmdline"][1:3] == ["-m", "pipeline"]]
+        return min(alike, key=lambda process: len(process.parents()))
+
     def close(self):
         self._keeper.kill()
         for process in (self._keeper, *self._started):

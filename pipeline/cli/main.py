@@ -6,11 +6,13 @@ import os
 import pkgutil
 import sys
 import textwrap
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from pipeline.config import BUNDLED
 from pipeline.errors import PipelineError, printable
+from pipeline.process.garbage import collect_rarely
 
 SUBCOMMANDS = {
     "devices": "pipeline.cli.devices:main",
@@ -34,19 +36,19 @@ UNTRACKED = ("tracking=none", "--cfg", "--info", "--shell-completion", "-sc", "-
 
 def console_script() -> int:
     # The process is short and makes little garbage; looking for it would only delay the start and the exit.
-    gc.set_threshold(500_000)
+    collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # As standard error does, so that a name that the locale lacks cannot fail a finished run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    code = main()
+    code = main(owns_process=True)
     gc.freeze()
     return code
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(arguments)
+        return _dispatch(arguments, owns_process)
     except PipelineError as error:
         _report(error)
         return error.exit_code
@@ -62,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _dispatch(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str], owns_process: bool) -> int:
     if arguments and arguments[0] in SUBCOMMANDS:
         return int(pkgutil.resolve_name(SUBCOMMANDS[arguments[0]])(arguments[1:]))
     if {"-h", "--help"} & set(arguments) or arguments == ["help"]:
@@ -70,20 +72,25 @@ def _dispatch(arguments: list[str]) -> int:
         lists = {group: textwrap.fill(" ".join(own), 70).replace("\n", f"\n{'':9}") for group, own in names.items()}
         print(Path(__file__).with_name("help.txt").read_text(encoding="utf-8").format(**lists), end="")
         return 0
-    return _run(arguments)
+    return _run(arguments, owns_process)
 
 
-def _run(arguments: list[str]) -> int:
+def _run(arguments: list[str], owns_process: bool) -> int:
+    # The helpers need these too, and inherit them if they are forked.
+    import pipeline.config.bundled
+    import pipeline.runs.environment  # noqa: F401
+    from pipeline.process.forks import CAN_FORK
+    from pipeline.runs.helpers import Helpers
     from pipeline.tracking.helper import Helper
+    from pipeline.tracking.tracker import Tracker
 
     given = [word.partition("=")[2] for word in arguments if word.startswith("tracking.uri=")]
     uri = given[-1] if given else os.environ.get("MLFLOW_TRACKING_URI")
     is_tracked = not any(word.startswith(UNTRACKED) for word in arguments)
-    early = Helper(for_sqlite=not uri or "sqlite:" in uri) if is_tracked else None
-    from pipeline.runs.helpers import Helpers
-    from pipeline.tracking.tracker import Tracker
-
-    with Helpers(Tracker(early)) as helpers:
+    # Where a standard stream is closed, a pipe would take its number. A debugger or a profiler may run threads.
+    may_fork = owns_process and CAN_FORK and all((sys.stdin, sys.stdout, sys.stderr)) and threading.active_count() == 1
+    early = Helper(not uri or "sqlite:" in uri, may_fork=may_fork) if is_tracked else None
+    with Helpers(Tracker(early), may_fork) as helpers:
         from pipeline.cli.run import main as run_main
         from pipeline.runs.progress import status_lines
 

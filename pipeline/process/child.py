@@ -18,10 +18,7 @@ from typing import Any
 
 from pipeline.errors import PipelineError, RunError, brief
 from pipeline.process.forks import ServerSpec, fork_on_request
-
-# Collecting garbage at the usual rate takes up to a third of the time of importing MLflow or transformers.
-START_UP_GC_THRESHOLD = 1_000_000
-_USUAL_GC_THRESHOLDS = gc.get_threshold()
+from pipeline.process.garbage import USUAL_THRESHOLDS, collect_rarely
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=_drop_parent)
     faulthandler.enable()
-    gc.set_threshold(START_UP_GC_THRESHOLD)
+    collect_rarely()
     _die_with_parent()
     ours = logging.getLogger("pipeline")
     ours.setLevel(logging.INFO)
@@ -153,7 +150,7 @@ def serve_forks(spec: ServerSpec) -> int:
 def end_start_up() -> None:
     """Collect as usual from here on, but never again over the objects that imports left behind."""
     gc.freeze()
-    gc.set_threshold(*_USUAL_GC_THRESHOLDS)
+    gc.set_threshold(*USUAL_THRESHOLDS)
 
 
 def _drop_parent() -> None:

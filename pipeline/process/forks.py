@@ -63,6 +63,9 @@ class Forked:
 def fork_on_request(requests: int, spec: ServerSpec) -> int:
     """The server. It returns only in a child, with the descriptor of that child's connection."""
     os.chdir(spec.folder)
+    # A spare was forked before the user's folders were known.
+    os.environ.update(spec.environment)
+    sys.path += [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path not in sys.path]
     _import(spec.modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(requests)) as listener:

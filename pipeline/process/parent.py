@@ -17,6 +17,7 @@ from pipeline.process.child import Outcome, Question, ask_parent, own_server, se
 from pipeline.process.forks import CAN_FORK, EXIT_GRACE_S, Forked, ServerSpec
 from pipeline.process.pause import paused
 from pipeline.process.program import Program
+from pipeline.process.spare import Spare
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Child(AbstractContextManager["Child"]):
 
     With `output` the child leads a process group of its own, so Ctrl-C reaches only the parent, and closing
     the child ends everything it started. With `server`, the descriptor of a fork server, it is forked from that,
-    which first imports `preload`, for its later children too.
+    which first imports `preload`, for its later children too. A `spare` has its output and environment already.
     """
 
     def __init__(
@@ -63,10 +64,15 @@ class Child(AbstractContextManager["Child"]):
         import_paths: Sequence[str] = (),
         server: int | None = None,
         preload: Sequence[str] = (),
+        spare: Spare | None = None,
     ) -> None:
-        self._connection, theirs = multiprocessing.Pipe()
         self._finished = False
-        self._process: Forked | Program
+        self._process: Forked | Program | Spare
+        if spare:
+            self._connection, self._process = spare.connection, spare
+            self.send((function, args))
+            return
+        self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             if server is not None:
                 self._process = Forked(server, theirs.fileno(), output.fileno() if output else 2, preload)
@@ -81,8 +87,8 @@ class Child(AbstractContextManager["Child"]):
         return self._connection.fileno()
 
     def paused(self, output: IO[bytes]) -> AbstractContextManager[None]:
-        """Pause a child that allows it, and was not forked."""
-        assert isinstance(self._process, Program)
+        """Pause a child that allows it, and is no server's."""
+        assert not isinstance(self._process, Forked)
         return paused(self._process.pid, output)
 
     def send(self, message: Any) -> None:

@@ -1,7 +1,7 @@
 """The processes that all runs of one command share: the tracker, and the fork servers."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import IO, Any
 
@@ -11,6 +11,7 @@ from pipeline.errors import RunError
 from pipeline.process.child import Note, Outcome, serve_forks
 from pipeline.process.forks import CAN_FORK, ServerSpec
 from pipeline.process.parent import Capture, Child, server_spec
+from pipeline.process.spare import Spare
 from pipeline.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -33,20 +34,29 @@ SWEEP_MODULES = (
 
 
 class Helpers(AbstractContextManager["Helpers"]):
-    def __init__(self, tracker: Tracker | None = None) -> None:
+    def __init__(self, tracker: Tracker | None = None, may_fork: bool = False) -> None:
+        """`may_fork` is for a process that meets the terms of a `Spare`."""
         self.tracker = tracker or Tracker()
         #: Where the user's own modules are.
         self.import_paths: Sequence[str] = ()
         self._servers: dict[ServerSpec, Child] = {}
         self._capture = Capture()
         self._workers = 0
+        self._spare = Spare(self._capture.file) if may_fork else None
 
     def server(self, spec: ServerSpec) -> int:
         server = self._servers.pop(spec, None)
         if server is None or not _is_alive(server):
-            server = Child(serve_forks, spec, output=self._capture.file, env=dict(spec.environment))
+            env = dict(spec.environment)
+            server = Child(serve_forks, spec, output=self._capture.file, env=env, spare=self._take_spare(env))
         self._servers[spec] = server
         return server.fileno()
+
+    def _take_spare(self, environment: Mapping[str, str]) -> Spare | None:
+        if (spare := self._spare) and spare.can_stand_for(environment):
+            self._spare = None
+            return spare
+        return None
 
     def start_early(self) -> None:
         """Let the workers' server import while the config is composed, if that takes no core from the tracker."""
@@ -82,6 +92,8 @@ class Helpers(AbstractContextManager["Helpers"]):
     def __exit__(self, *_: object) -> None:
         with self.tracker, self._capture.file:
             self._close_servers(keep=0)
+            if self._spare:
+                self._spare.kill()
 
     def _close_servers(self, keep: int) -> None:
         while len(self._servers) > keep:

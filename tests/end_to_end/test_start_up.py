@@ -32,6 +32,17 @@ class Telling(Tensors):
         open("told", "w").write(repr(told))
         return super().infer(graph, feeds)
 """
+CRASHING_STAGE = """
+import ctypes, gc, os, sys
+from pipeline.process.child import end_start_up
+
+def crash(context):
+    end_start_up()
+    is_forked, is_set = "pipeline.cli.main" in sys.modules, b"/nowhere" in open("/proc/self/environ", "rb").read()
+    print(f"forked: {is_forked}, at its start: {is_set}, {sys.argv}", gc.get_threshold()[0] < 10_000, end="")
+    ctypes.CDLL(None).printf(b" from C")
+    os._exit(7)
+"""
 
 
 @pytest.fixture
@@ -88,6 +99,19 @@ def test_the_predict_process_has_its_threads_and_what_a_stage_set(job, variable)
     stage = ["stages.mine._target_=mine.set_variable", "stages.mine.before=build"] if variable else []
     pipeline.run([*job, "tracking=none", "threads=1", "task=tensors", "task._target_=mine.Telling", *stage])
     assert Path("told").read_text() == repr((variable, "1", {1}))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CAN_FORK, reason="needs fork")
+@pytest.mark.parametrize("sets_a_variable", [False, True])
+def test_a_worker_is_the_same_whether_the_command_forked_or_started_it(job, command, sets_a_variable):
+    write("configs/mine.py", CRASHING_STAGE)
+    variable = ["+hydra.job.env_set.LD_LIBRARY_PATH=/nowhere"] * sets_a_variable
+    done = command(*job, "--config-dir=configs", "stages.mine._target_=mine.crash", *variable, expect=1)
+    assert "exited with code 7" in done.stderr
+    log = next(Path("outputs").glob("*/run.log")).read_text()
+    assert f"forked: {not sets_a_variable}, at its start: {sets_a_variable}, ['-c'] True from C" in log
+    assert [run.info.status for run in mlflow_runs()] == ["FAILED"]
 
 
 @pytest.mark.slow

@@ -78,8 +78,7 @@ def test_two_nodes_lose_one_and_then_the_driver(bert, tmp_path, tmp_path_factory
 
         job.append("+engine.calls=400")
         start("second.parquet", head)
-        (driver,) = [p for p in head.processes() if p.info["cmdline"][1:3] == ["-m", "pipeline"]]
-        driver.kill()
+        head.command().kill()
         (open_folder / "head.stall").unlink()
         head.pipeline(*job, "job.output=s3://data/second.parquet")
         assert_whole("second.parquet")

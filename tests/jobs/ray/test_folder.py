@@ -77,8 +77,7 @@ def test_a_lost_worker_is_replaced_and_a_killed_command_resumes(net, open_folder
         (open_folder / "laptop.stall").touch()
         command = host.start(sys.executable, "-m", "pipeline", *job)
         wait_until(lambda: len([*Path().glob("second/.partial/*/part*.json")]) == 2 or command.poll() is not None, 300)
-        (driver,) = [p for p in host.processes() if p.info["cmdline"][1:3] == ["-m", "pipeline"]]
-        driver.kill()
+        host.command().kill()
         wait_until(lambda: not host.processes())
         (open_folder / "laptop.stall").unlink()
         host.pipeline(*job, "job.executor=local")
