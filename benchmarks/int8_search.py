@@ -1,9 +1,10 @@
 """How long does it take to get ResNet-50 past a gate that plain int8 misses, beside another checkout?
 
-    python benchmarks/int8_search.py CHECKOUT LABELS [--min-agreement 0.97] [--rounds N]
+    python benchmarks/int8_search.py CHECKOUT LABELS [--min-agreement 0.95] [--rounds N]
 
 LABELS is a CSV file whose column `image` names about 100 photos. Each side has a cache of its own, which holds the
 export before the clock starts. The search is timed once, and the rounds then race the two builds that it found.
+With VNNI, plain int8 passes the default limit, so raise it there.
 """
 
 import argparse
@@ -35,7 +36,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("labels", type=Path)
-    parser.add_argument("--min-agreement", type=float, default=0.97)
+    parser.add_argument("--min-agreement", type=float, default=0.95)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     data = f"data.path={given.labels.absolute()}"

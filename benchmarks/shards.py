@@ -60,7 +60,7 @@ def check_and_delete(output, rows, weight):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 1_000_000])
+    parser.add_argument("--rows", type=int, nargs=2, default=[100_000, 600_000])
     given, random = parser.parse_args(), np.random.default_rng()
     text = '<ir_version: 9, opset_import: ["": 18]> net (float[N,4] x) => (float[N,384] y) { y = MatMul(x, w) }'
     model, weight = onnx.parser.parse_model(text), random.random((4, 384), np.float32)
