@@ -10,14 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import IO, Any, Generic, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from pipeline.errors import RunError
 from pipeline.process.child import Outcome, Question, ask_parent, own_server, serve, server_from_parent, tell_parent
 from pipeline.process.forks import CAN_FORK, EXIT_GRACE_S, Forked, ServerSpec
 from pipeline.process.pause import paused
 from pipeline.process.program import Program
-from pipeline.process.spare import Spare
+
+if TYPE_CHECKING:
+    # An exported model imports this module, and has no psutil.
+    from pipeline.process.spare import Spare
 
 T = TypeVar("T")
 
@@ -64,7 +67,7 @@ class Child(AbstractContextManager["Child"]):
         import_paths: Sequence[str] = (),
         server: int | None = None,
         preload: Sequence[str] = (),
-        spare: Spare | None = None,
+        spare: "Spare | None" = None,
     ) -> None:
         self._finished = False
         self._process: Forked | Program | Spare
