@@ -3,7 +3,8 @@
 python benchmarks/batching.py mixed [--slots 4 8 16]     against llama.cpp's server, which must be on the PATH
 python benchmarks/batching.py shared --released FOLDER   against a checkout of an earlier commit
 
-On ggml, both sides read one GGUF file. Opening the model is not timed.
+On ggml, both sides read one GGUF file. Opening the model is not timed. Compile the server for this CPU, as our llama.cpp
+is: conda-forge's has no AVX2 kernels.
 """
 
 import argparse
@@ -34,8 +35,6 @@ from pipeline.tasks.generate import Generate
 
 OURS = ["model=smollm2", "device=cpu", "engine=ggml", "precision=int8"]
 LONGEST_REPLY, SLOT_TOKENS, SHORT_REPLY = 128, 512, 8
-#: conda-forge's build uses no AVX outside MKL, and is faster with these than with its defaults.
-SERVER_FLAGS = "--flash-attn off --cache-type-k f32 --cache-type-v f32"
 
 
 class FixedLengths(Generate):
@@ -145,8 +144,8 @@ def main():
     parser.add_argument("--precision", default="int8")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--slots", type=int, nargs="*", default=[4, 8, 16, 32])
-    parser.add_argument("--server-flags", default=SERVER_FLAGS)
+    parser.add_argument("--slots", type=int, nargs="*", default=[8, 16, 32])
+    parser.add_argument("--server-flags", default="")
     parser.add_argument("--set", nargs="*", default=[], help="overrides for our side")
     parser.add_argument("--released", type=Path)
     given = parser.parse_args()

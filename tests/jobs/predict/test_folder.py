@@ -24,6 +24,7 @@ from pipeline.sweeps.outputs import tagged
 from pipeline.tasks.row_keys import row_keys
 from tests.makers import WEIGHT, predict, records, write
 
+pytestmark = pytest.mark.slow
 SAME_METRICS = ("rows", "rows_failed", "rows_truncated", "accuracy", "macro_f1", "rows_scored")
 
 
@@ -94,7 +95,6 @@ def test_the_marker_lists_the_parts_and_nothing_else_is_left(net):
     assert predict(net, "out/", "data.column=[a,b,c,d]")[0]["y_output"] == expected(range(25))
 
 
-@pytest.mark.slow
 def test_a_folder_compares_with_a_file_row_by_row(net, command):
     job = ["model=files", f"model.path={net}", "job=predict", "tracking=none", f"data.path={numbers(range(99))}"]
     for output in ("out.parquet", "out"):
