@@ -3,8 +3,8 @@
 python benchmarks/batching.py mixed [--slots 4 8 16]     against llama.cpp's server, which must be on the PATH
 python benchmarks/batching.py shared --released FOLDER   against a checkout of an earlier commit
 
-On ggml, both sides read one GGUF file. Opening the model is not timed. Compile the server for this CPU, as our llama.cpp
-is: conda-forge's has no AVX2 kernels.
+On ggml, both sides read one GGUF file. Opening the model is not timed. Compile the server for this CPU, as our
+llama.cpp is: conda-forge's has no AVX2 kernels.
 """
 
 import argparse
