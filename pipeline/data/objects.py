@@ -85,7 +85,7 @@ def download_if_there(uri: str, file: Path) -> None:
 
 def download_all(prefix: str, names: Sequence[str], folder: Path) -> None:
     with opened(prefix) as (store, path):
-        _in_parallel(lambda name: _fetch(store, f"{path}/{name}", folder / name), names)
+        in_parallel(lambda name: _fetch(store, f"{path}/{name}", folder / name), names)
 
 
 def _fetch(store: Any, path: str, copy: Path) -> None:
@@ -170,7 +170,7 @@ def local_copies(uris: Iterable[str]) -> Path:
         buckets["/".join(uri.split("/")[:3])].append(uri)
     for bucket, members in buckets.items():
         with opened(bucket) as (store, root):
-            infos = _in_parallel(store.get_file_info, [root + uri.removeprefix(bucket) for uri in members])
+            infos = in_parallel(store.get_file_info, [root + uri.removeprefix(bucket) for uri in members])
         found |= {copy_name(uri): (store, info) for uri, info in zip(members, infos, strict=True) if info.is_file}
     return _downloaded(f"the files named in {', '.join(sorted(buckets))}", found)
 
@@ -190,14 +190,14 @@ def _downloaded(what: str, objects: Mapping[str, tuple[Any, Any]]) -> Path:
 
         log.info("downloading %s", what)
         with explained(what):
-            _in_parallel(fetch, list(objects))
+            in_parallel(fetch, list(objects))
 
     stamps = sorted((name, info.size, info.mtime_ns) for name, (_, info) in objects.items())
     is_settled = all(time.time() - (stamp or 0) / 1e9 > SETTLED_AFTER_S for _, _, stamp in stamps)
     return cached_folder("downloads", key_of(what, stamps, is_settled or uuid.uuid4()), fill)[0] / "objects"
 
 
-def _in_parallel(request: Callable[[str], Any], names: Sequence[str]) -> list[Any]:
+def in_parallel(request: Callable[[str], Any], names: Sequence[str]) -> list[Any]:
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         return [result for window in in_windows(names, len) for result in pool.map(request, window)]
 

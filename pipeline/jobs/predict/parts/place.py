@@ -1,17 +1,15 @@
 """A folder on a disk or a prefix in an object store, behind the few operations that parts need."""
 
 import shutil
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pyarrow import fs
 
 from pipeline.cache.digest import file_digest
-from pipeline.data.objects import REQUESTS_AT_ONCE, opened_anywhere, upload
+from pipeline.data.objects import in_parallel, opened_anywhere, upload
 from pipeline.files import replacing
 
 
@@ -46,7 +44,7 @@ class Place:
                 with store.open_input_file(f"{path}/{name}") as file:
                     return bytes(file.read())
 
-            return _in_parallel(read, names)
+            return in_parallel(read, list(names))
 
     def write(self, content: bytes, scratch: Path) -> None:
         (draft := scratch / "draft").write_bytes(content)
@@ -75,18 +73,13 @@ class Place:
                     # Only an Azure account with a hierarchical namespace can rename.
                     store.copy_file(source, target)
 
-            _in_parallel(move, names)
+            in_parallel(move, list(names))
 
     def delete(self, names: Iterable[str]) -> None:
         with opened_anywhere(self.where) as (store, path):
-            _in_parallel(lambda name: store.delete_file(f"{path}/{name}"), names)
+            in_parallel(lambda name: store.delete_file(f"{path}/{name}"), list(names))
 
     def remove(self) -> None:
         """Delete it with all that it holds. What cannot be deleted only takes room."""
         with opened_anywhere(self.where) as (store, path), suppress(OSError):
             store.delete_dir(path)
-
-
-def _in_parallel(request: Callable[[str], Any], names: Iterable[str]) -> list[Any]:
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(request, names))
