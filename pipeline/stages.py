@@ -87,6 +87,7 @@ def build(context: RunContext, reference: bool = True) -> None:
     if model.frozen and not is_endpoint(context.config.engine):
         built = exported_build(context)
     else:
+        builder.with_processing(*context.processing())
         built = builder.with_graphs(task.kind, task.graphs(model)).build(model)
     context.build = built = task.for_build(built)
     if built.engine.is_remote:
@@ -112,6 +113,8 @@ def _check_build(context: RunContext, reference: bool) -> None:
         record.engine.update(tf32=tf32 and os.environ.get(TF32_OVERRIDE) != "0")
     if built.device.facts.software:
         log.warning("%s is a software adapter, so these timings say nothing about a GPU.", built.device.name)
+    if built.is_accelerated and (reason := built.notes.get("processing", {}).get("reason")):
+        log.warning("The task's processing runs on the host, which is slower. On %s: %s.", target.device, reason)
     record.build.update(sections(built.notes), cache_hit=built.cache_hit)
     checked = exported_reference(context.model) if context.model.frozen else check_reference(context, reference)
     record.build.update(reference=sections(checked))

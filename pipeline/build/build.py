@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity, Quality
+from pipeline.build.processing.graph import ProcessedGraph
 from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Engine, Session, Target
 from pipeline.engines.choice import DeviceChoice
 from pipeline.engines.placement import Placement
 from pipeline.errors import RequestError
-from pipeline.models.model import NO_PAD_ID, Format, Model, TensorSpec
+from pipeline.models.model import NO_PAD_ID, Arrays, Format, Model, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,23 @@ class Build:
     quality: Quality | None = None
     #: The builds of the model's further graphs. They run on this one's device and threads.
     parts: Mapping[str, "Build"] = field(default_factory=dict)
+    #: `model` with its task's pixel scaling and postprocessing. That changes no answer, so it is not in `identity`.
+    processed: Model | None = None
+
+    @property
+    def opened_model(self) -> Model:
+        """What the engine is given. A user's stage may have replaced the model that `processed` was made from."""
+        made = self.processed
+        return made if made and made.processing and made.processing.source == self.model.sha256 else self.model
+
+    def as_one_model(self) -> Self:
+        """For an export or a worker, which then need only the files of the model that is opened."""
+        return replace(self, model=replace(self.opened_model, sha256=self.model.sha256), processed=None)
+
+    def as_fed(self, feeds: Arrays) -> Arrays:
+        """The inputs as they cross to the device, where pixels may be the nearest bytes."""
+        processing = self.opened_model.processing
+        return processing.scaling.in_bytes(feeds) if processing and processing.scaling else feeds
 
     def identity(self) -> list[Any]:
         """Everything that decides this build's answers."""
@@ -52,14 +70,15 @@ class Build:
         return found.to_record() if found else None
 
     def open(self, metadata: Any = None) -> Graph:
-        graph = self._graph(self.engine.open(self.model, self.target), self.target, metadata)
+        graph = self._graph(self.engine.open(self.opened_model, self.target), self.target, metadata)
         graph.parts = {name: self._placed(part).open() for name, part in self.parts.items()}
         return graph
 
     def open_streams(self, count: int) -> list[Graph]:
         """Graphs that can run at the same time, sharing the build's threads."""
         target = self._share(count)
-        graphs = [self._graph(session, target) for session in self.engine.open_streams(self.model, target, count)]
+        sessions = self.engine.open_streams(self.opened_model, target, count)
+        graphs = [self._graph(session, target) for session in sessions]
         parts = {name: self._placed(part).open_streams(count) for name, part in self.parts.items()}
         for stream, graph in enumerate(graphs):
             graph.parts = {name: opened[stream] for name, opened in parts.items()}
@@ -85,7 +104,11 @@ class Build:
         return replace(self.target, threads=self.target.threads // streams)
 
     def _graph(self, session: Session, target: Target, metadata: Any = None) -> Graph:
-        return Graph(session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices())
+        settings = session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices()
+        if not (model := self.opened_model).processing:
+            return Graph(*settings)
+        plain = None if model is self.model else replace(self, target=target, processed=None).open
+        return ProcessedGraph(model, plain, *settings)
 
     def _indices(self) -> dict[str, range]:
         """The ids to check here. Past the end of a table, CUDA dies, and WebGPU and XLA read some other row."""

@@ -20,6 +20,7 @@ from pipeline.engines.choice import DeviceChoice, DeviceRequest, choose_device, 
 from pipeline.engines.table import engines_for
 from pipeline.errors import ConversionError, PlacementError, RequestError, UnavailableError, UnsupportedError
 from pipeline.models.model import Format, Model
+from pipeline.models.processing import PixelScaling, Postprocess
 from pipeline.models.reader import PathLike, read_model
 from pipeline.sources.local import CacheSource, store_buffer
 
@@ -52,6 +53,11 @@ class GraphBuilder:
     def with_samples(self, samples: Callable[[], Samples], from_data: bool) -> Self:
         """What to verify a build on, in place of noise. `samples` is called only if something needs verifying."""
         self._samples, self._has_data = samples, from_data
+        return self
+
+    def with_processing(self, scaling: PixelScaling | None, postprocess: Postprocess | None) -> Self:
+        """What a task wants run with the model, on its device. Call it after `with_config`."""
+        self._settings = replace(self._settings, scaling=scaling, postprocess=postprocess)
         return self
 
     def for_generation(self, generates: bool = True) -> Self:
@@ -220,5 +226,5 @@ def _misfit(engine: Engine, model: Model, kind: GraphKind) -> UnsupportedError:
 def prove_it_opens(build: Build) -> None:
     """Open the graph once, so that a model the engine rejects fails in the build stage."""
     # For these the gate has just done so.
-    if not (build.is_accelerated or build.engine.compiles or build.quality):
+    if not (build.is_accelerated or build.engine.compiles or build.quality or build.processed):
         cached_fact(key_of("opens", build.identity(), build.device), lambda: build.open().close())

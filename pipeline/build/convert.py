@@ -9,6 +9,7 @@ from pipeline.build import fusion
 from pipeline.build.build import Build
 from pipeline.build.export import export_to_onnx, rewritten
 from pipeline.build.gate import Gate
+from pipeline.build.processing.attach import with_processing
 from pipeline.build.quantise.search import to_int8
 from pipeline.build.samples import Samples
 from pipeline.build.settings import BuildSettings
@@ -37,7 +38,7 @@ def convert(build: Build, settings: BuildSettings, samples: Callable[[], Samples
 
     @functools.cache
     def gate() -> Gate:
-        return Gate(reference_for(plain), samples(), target.device, is_reduced)
+        return Gate(reference_for(plain), samples(), target.device, is_reduced, scaling=settings.scaling)
 
     is_onnx, is_recast = build.model.format is Format.ONNX, target.precision != source.precision
     if is_onnx and is_recast and target.precision == "int8":
@@ -54,7 +55,9 @@ def convert(build: Build, settings: BuildSettings, samples: Callable[[], Samples
         # Nothing was made, so nothing was found in the cache.
         build = replace(build, cache_hit=False)
     is_altered = is_rewritten or is_recast or engine.compiles or target.device != Device.cpu()
-    if not is_altered and not (is_exported and has_data):
+    is_gated = is_altered or (is_exported and has_data)
+    build = with_processing(build, settings, gate, is_gated)
+    if not is_gated:
         return build
     parity, operators = gate().measure(build), gate().placement(build)
     kept = build.notes.get("int8", {}).get("float_layers")

@@ -17,6 +17,7 @@ from pipeline.errors import ConversionError, PipelineError, brief
 from pipeline.files import read_json, write_json
 from pipeline.models.model import Format, Model
 from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.processing import AS_BYTES
 from pipeline.models.reader import torch_identity
 
 log = logging.getLogger(__name__)
@@ -82,10 +83,11 @@ def cached_rewrite(build: Build, key: str) -> Build | None:
 def derived_model(source: Model, path: Path, key: str) -> Model:
     """The ONNX file at `path`, keeping the limits that only its source knows."""
     known = {spec.name: spec for spec in source.inputs}
+    described = (spec for spec in describe_onnx(path).inputs if not spec.name.endswith(AS_BYTES) or spec.name in known)
     inputs = tuple(
         replace(known[spec.name], dtype=spec.dtype, shape=spec.shape)
         if known[spec.name].value_limit
         else replace(spec, max_length=known[spec.name].max_length)
-        for spec in describe_onnx(path).inputs
+        for spec in described
     )
     return replace(source, format=Format.ONNX, path=path, files=(path,), sha256=key, inputs=inputs, factory=None)

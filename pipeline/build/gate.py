@@ -1,12 +1,12 @@
 """Compare a build with its reference, on the rows and at the batch size that the run will have."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pipeline.build.build import Build
-from pipeline.build.graph import Graph
+from pipeline.build.graph import CallSession, Graph
 from pipeline.build.parity import Parity
 from pipeline.build.samples import Samples
 from pipeline.cache.store import cached_fact, key_of
@@ -15,6 +15,7 @@ from pipeline.devices.device import Device
 from pipeline.engines.placement import Placement
 from pipeline.errors import RunError
 from pipeline.models.model import Arrays
+from pipeline.models.processing import PixelScaling
 from pipeline.process.parent import in_fresh_process
 
 GATE_VERSION = 3
@@ -34,9 +35,22 @@ class Gate:
     #: Whether any model had to be run, as opposed to a verdict being read from the cache.
     ran: bool = False
     compile_s: float | None = None
+    #: If pixels are to cross as bytes, noise is rounded to what bytes stand for.
+    scaling: PixelScaling | None = None
+    _shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def identity(self) -> str:
-        return key_of(GATE_VERSION, self.reference.identity(), self.samples.identity(), self.calibrated, cpu_flags())
+        rows = [self.samples.identity(), self.calibrated, cpu_flags(), *["rounded"] * self._rounds_noise]
+        return key_of(GATE_VERSION, self.reference.identity(), *rows)
+
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The source's outputs, in their order, with the shapes that they had in one call."""
+        assert self._cases
+        return self._shapes
+
+    @property
+    def _rounds_noise(self) -> bool:
+        return bool(self.scaling) and self.samples.origin == "synthetic"
 
     def measure(self, build: Build) -> Parity:
         return Parity(**self._verdict(build)["parity"])
@@ -46,7 +60,11 @@ class Gate:
         return Placement(**found) if found else None
 
     def _verdict(self, build: Build) -> dict[str, Any]:
-        key = key_of("verdict", self.identity(), build.identity(), build.device.name, build.device.facts.driver)
+        where = [build.device.name, build.device.facts.driver]
+        processing = build.opened_model.processing
+        key = key_of(
+            "verdict", self.identity(), build.identity(), *where, *(processing.identity() if processing else ())
+        )
         return cached_fact(key, lambda: self._compare(build))
 
     def _compare(self, build: Build) -> dict[str, Any]:
@@ -64,8 +82,17 @@ class Gate:
     def _cases(self) -> list[tuple[Arrays, Arrays]]:
         rows = ROWS_AT_LOWER_PRECISION if self.is_reduced else ROWS_AT_FULL_PRECISION
         cases, refusal = [], None
-        with self.reference.open() as graph:
+
+        def watched(feeds: Arrays) -> Arrays:
+            outputs = source.run(feeds)
+            self._shapes = {name: getattr(output, "shape", ()) for name, output in outputs.items()}
+            return outputs
+
+        with self.reference.open() as source:
+            graph = Graph(CallSession(watched), source.inputs, self.reference.target, source.engine)
+            graph.parts = source.parts
             for feeds in self.samples.checks(rows, self.device, self.calibrated):
+                feeds = self.scaling.rounded(feeds) if self.scaling and self._rounds_noise else feeds
                 try:
                     cases.append((feeds, self.samples.answer(graph, feeds)))
                 except RunError as error:
@@ -83,7 +110,7 @@ def _run_build(
     build: Build, batches: list[Arrays], answer: Callable[[Graph, Arrays], Arrays]
 ) -> tuple[list[Arrays], Placement | None, float | None]:
     with build.open() as graph:
-        answers = [answer(graph, feeds) for feeds in batches]
+        answers = [answer(graph.checking(), feeds) for feeds in batches]
         # Each graph of a model that has several has been placed already, on its own inputs.
         is_placed = build.is_accelerated and not build.parts
         return answers, graph.locate_operators(batches[0]) if is_placed else None, graph.compile_s

@@ -13,6 +13,7 @@ from pipeline.engines.base import Session, Target
 from pipeline.engines.placement import Placement
 from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
 from pipeline.models.model import BATCH, Arrays, TensorSpec
+from pipeline.models.processing import PixelScaling
 
 if TYPE_CHECKING:
     from pipeline.generation.reply import Token
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 class Graph:
     #: The further graphs of a model that has several, by the names that its task gave them.
     parts: Mapping[str, "Graph"] = {}
+    #: If it takes pixels as bytes too, how it scales them.
+    scaling: PixelScaling | None = None
+    #: If it has a task's postprocessing in it, the key of that.
+    postprocess_key: str | None = None
 
     def __init__(
         self,
@@ -65,17 +70,22 @@ class Graph:
         return self._session.compile_s if self._session else None
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> Arrays:
-        call = self.bind(feeds)
-        try:
-            outputs = call()
-        except PipelineError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
-            raise RunError(f"{self.engine} failed on {shapes}: {type(error).__name__}: {brief(error)}.") from error
+        outputs = self._explained(self.bind(feeds), feeds)
         if not self._outputs:
             self._outputs = tuple(_observed_spec(name, value) for name, value in outputs.items())
         return outputs
+
+    def answer(self, feeds: Mapping[str, ArrayLike]) -> Arrays:
+        """The least that a task needs of a call: the results of the graph's postprocessing, if it has any."""
+        return self.run(feeds)
+
+    def as_fed(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The inputs as they cross to the device, where pixels may be the nearest bytes."""
+        return self.scaling.in_bytes(dict(feeds)) if self.scaling else feeds
+
+    def checking(self) -> "Graph":
+        """This graph for a check. It leaves postprocessing to the task, and fails if its own gives other results."""
+        return self
 
     def generate(
         self,
@@ -104,27 +114,15 @@ class Graph:
 
     def bind(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
         """Check `feeds` once, and return the engine's bare call on them, for timing."""
-        if self._session is None:
-            raise RequestError("This graph is closed. Build it again.")
-        if not isinstance(feeds, Mapping):
-            raise RequestError(f"Give the inputs by name, as in {{'{self.inputs[0].name}': array}}.")
-        names = [spec.name for spec in self.inputs]
-        for name in feeds:
-            if name not in names:
-                raise RequestError(f"The model has no input '{name}'. {suggest(name, names)}")
-        if missing := [str(spec) for spec in self.inputs if spec.name not in feeds]:
-            raise RequestError(f"Inputs are missing: {'; '.join(missing)}.")
-        arrays = {spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs}
-        for name, valid in self._indices.items():
-            if (outside := (arrays[name] < valid.start) | (arrays[name] >= valid.stop)).any():
-                value = arrays[name][outside].flat[0]
-                raise RunError(f"'{name}' holds {value}, but the model's table has {valid.stop} rows.")
-        return partial(self._session.run, arrays)
+        return partial(self._open_session().run, self._conformed(feeds))
+
+    def bind_answer(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
+        """The same for `answer`."""
+        return self.bind(feeds)
 
     def locate_operators(self, feeds: Mapping[str, ArrayLike]) -> Placement | None:
         """Ask the engine where a call on `feeds` runs."""
-        assert self._session is not None
-        return self._session.operators({spec.name: conform(spec, feeds[spec.name]) for spec in self.inputs})
+        return self._open_session().operators(self._conformed({spec.name: feeds[spec.name] for spec in self.inputs}))
 
     def device_bytes(self) -> int | None:
         return self._session.device_bytes() if self._session else None
@@ -141,6 +139,37 @@ class Graph:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_session(self) -> Session:
+        if self._session is None:
+            raise RequestError("This graph is closed. Build it again.")
+        return self._session
+
+    def _conformed(self, feeds: Mapping[str, ArrayLike], inputs: Sequence[TensorSpec] | None = None) -> Arrays:
+        inputs = inputs or self.inputs
+        if not isinstance(feeds, Mapping):
+            raise RequestError(f"Give the inputs by name, as in {{'{inputs[0].name}': array}}.")
+        names = [spec.name for spec in inputs]
+        for name in feeds:
+            if name not in names:
+                raise RequestError(f"The model has no input '{name}'. {suggest(name, names)}")
+        if missing := [str(spec) for spec in inputs if spec.name not in feeds]:
+            raise RequestError(f"Inputs are missing: {'; '.join(missing)}.")
+        arrays = {spec.name: conform(spec, feeds[spec.name]) for spec in inputs}
+        for name, valid in self._indices.items():
+            if (outside := (arrays[name] < valid.start) | (arrays[name] >= valid.stop)).any():
+                value = arrays[name][outside].flat[0]
+                raise RunError(f"'{name}' holds {value}, but the model's table has {valid.stop} rows.")
+        return arrays
+
+    def _explained(self, call: Callable[[], Arrays], feeds: Mapping[str, ArrayLike]) -> Arrays:
+        try:
+            return call()
+        except PipelineError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
+            raise RunError(f"{self.engine} failed on {shapes}: {type(error).__name__}: {brief(error)}.") from error
 
 
 class CallSession(Session):

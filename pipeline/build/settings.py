@@ -8,6 +8,7 @@ from pipeline.build.inputs import InputHints
 from pipeline.config.rules import check_fields, rule
 from pipeline.config.schema import PRECISIONS, THREAD_RULE, ParityConfig
 from pipeline.errors import RequestError, nearest, suggest
+from pipeline.models.processing import PixelScaling, Postprocess
 from pipeline.speech.transcript import SpeechOptions
 
 #: A caller's own key may well look like one of these, as `encoder` does.
@@ -36,6 +37,9 @@ class BuildSettings:
     earlier_int8: Any = None
     #: For a job that was interrupted, whether a given build made its saved rows.
     has_saved_rows: Callable[[Any], bool] | None = None
+    #: The parts of a task that are to run with the model. They come from `with_processing`, and from no config.
+    scaling: PixelScaling | None = None
+    postprocess: Postprocess | None = None
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
@@ -44,7 +48,7 @@ class BuildSettings:
             config = asdict(config)
         if not isinstance(config, Mapping):
             raise RequestError(f"with_config takes a mapping or a dataclass, not a {type(config).__name__}.")
-        known = [setting.name for setting in fields(cls)]
+        known = [setting.name for setting in fields(cls) if setting.name not in ("scaling", "postprocess")]
         for key in config:
             if key not in known and (match := nearest(str(key), set(known) - {*COMMON_WORDS}, cutoff=0.85)):
                 raise RequestError(f"Unknown setting '{key}'. Did you mean '{match}'?")

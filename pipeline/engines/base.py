@@ -75,6 +75,11 @@ class Session(ABC):
     def run(self, feeds: Arrays) -> Arrays:
         """Return finished arrays in host memory, which no later call overwrites."""
 
+    def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
+        """Some of the outputs. The others need not leave the device."""
+        outputs = self.run(feeds)
+        return {name: outputs[name] for name in names}
+
     def operators(self, feeds: Arrays) -> Placement | None:
         """On an accelerator, where the operators of a call on `feeds` run. None if the runtime does not tell."""
         return None
@@ -151,6 +156,10 @@ class Engine(ABC):
     def precisions(self, device: Device) -> Sequence[str]:
         """The precisions that an fp32 model can be run at. Any model also runs at its own."""
         return ("fp32",)
+
+    def runs_processing(self, target: Target) -> bool:
+        """Whether its sessions run a model's `processing`, in fp32 whatever the model's precision."""
+        return False
 
     def decoder_rank(self, device: Device) -> int:
         """Where `engine=auto` tries it for generation; the lowest comes first."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.errors import brief
 from pipeline.models.model import Arrays, TensorSpec
+from pipeline.models.processing import ANSWER, AS_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,9 @@ class Buckets:
             if any(before != after and (before, after) != (small, large) for before, after in pairs):
                 raise ValueError(f"the shape of '{name}' does not simply follow it")
             growing[name] = [number for number, (before, after) in enumerate(pairs) if before != after]
+            if name.startswith(ANSWER):
+                # It follows from the other outputs, and rounding may swap its best classes.
+                continue
             got = padded[name][tuple(map(slice, wanted.shape))]
             allowed = self._tolerance * np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
             if not np.allclose(got, wanted, rtol=0, atol=allowed, equal_nan=True):
@@ -151,6 +155,8 @@ class Buckets:
         for name, array in trial.items():
             if name == MASK:
                 trial[name] = np.ones_like(array)
+            elif name.endswith(AS_BYTES):
+                trial[name] = generator.integers(0, 256, array.shape, np.uint8)
             elif array.dtype.kind == "f" and array.ndim:
                 trial[name] = generator.standard_normal(array.shape).astype(array.dtype)
         return trial

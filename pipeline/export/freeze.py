@@ -78,7 +78,7 @@ def _stored(context: RunContext, folder: Path) -> StoredBuild:
     known = context.model.frozen.findings if context.model.frozen else {}
     stored = StoredBuild(
         model=replace(context.model, frozen=FrozenFacts(folder, dict(known))),
-        build=_for_any_machine(context.build),
+        build=_for_any_machine(context.build.as_one_model()),
         task=task.name,
         options=options,
         data=data,

@@ -52,7 +52,7 @@ def answers_of(task: Task, graph: Graph, example: pa.Table) -> list[Arrays]:
     if rows.problems:
         raise RowError(f"A built-in example cannot be run: {next(iter(rows.problems.values()))}.")
     batches = (filled(encoded.feeds(np.array([at])), fixed_batch_of(graph.inputs)) for at in range(len(rows)))
-    return [_steady(task.name, task.infer(graph, feeds)) for feeds in batches]
+    return [_steady(task.name, task.infer(graph.checking(), feeds)) for feeds in batches]
 
 
 def repeated(first: Sequence[Arrays], second: Sequence[Arrays]) -> list[Arrays]:

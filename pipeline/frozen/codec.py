@@ -32,6 +32,8 @@ MODULES = {
     "generation.gguf_vocabulary": ("GgufVocabulary",),
     "generation.seq2seq": ("Seq2SeqSettings",),
     "generation.vocabulary": ("PythonVocabulary", "TransformersVocabulary"),
+    "models.formula": ("Formula", "Operation"),
+    "models.processing": ("PixelScaling", "Processing"),
     "models.model": ("Factory", "Format", "Model", "Part", "TensorSpec"),
     "speech.ctc": ("Ctc",),
     "speech.voice": ("Voice",),
@@ -44,7 +46,7 @@ CLASSES = {name: f"pipeline.{module}:{name}" for module, names in MODULES.items(
 UNSTORED: dict[str, dict[str, Any]] = {
     "Model": {"trust": False, "frozen": None},
     "Factory": {"path": "pipeline.models.tiny.encoder.TinyEncoder"},
-    **{name: {"engine": None} for name in CLASSES if name.endswith("Build")},
+    **{name: {"engine": None, "processed": None} for name in CLASSES if name.endswith("Build")},
 }
 
 

@@ -39,7 +39,7 @@ def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:
     build = replace(build, target=replace(build.target, threads=threads))
     # A name that starts with a colon is the task's own, and no input of the graph.
     tensors = [{name: x for name, x in feeds.items() if not name.startswith(":")} for feeds in batches]
-    calls = list(islice(cycle(tensors), PROFILED_CALLS))
+    calls = list(islice(cycle(map(build.as_fed, tensors)), PROFILED_CALLS))
     operators = in_fresh_process(_profile, build, calls, context.folder / TRACE_NAME, threads=threads)
     context.record.profile.update(trace=TRACE_NAME, operators=sections(operators))
 
@@ -47,7 +47,7 @@ def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:
 def _profile(build: Build, calls: Sequence[Arrays], trace: Path) -> list[dict[str, Any]]:
     milliseconds: dict[str, float] = {}
     counts: Counter[str] = Counter()
-    for entry in build.engine.profile(build.model, build.target, calls, trace):
+    for entry in build.engine.profile(build.opened_model, build.target, calls, trace):
         milliseconds[entry.operator] = milliseconds.get(entry.operator, 0) + entry.milliseconds
         counts[entry.operator] += entry.count
     total, runs = sum(milliseconds.values()) or 1, len(calls)

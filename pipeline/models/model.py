@@ -1,12 +1,14 @@
 """What the load stage produces: a description of a model, light enough to pass between processes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from numpy.typing import NDArray
+
+from pipeline.models.processing import Processing
 
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
@@ -136,6 +138,16 @@ class Model:
     task_files: Mapping[str, Path] = field(default_factory=dict, hash=False)
     #: Set for the source of an exported build. It is already as its task needs it, and has no weights to load.
     frozen: FrozenFacts | None = field(default=None, repr=False, compare=False)
+    #: What an engine runs with it. An ONNX file holds that already.
+    processing: Processing | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def fed_inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs of an engine's session: with `processing`, pixels may be bytes."""
+        if not (scaling := self.processing and self.processing.scaling):
+            return self.inputs
+        as_bytes = {"name": scaling.bytes_input, "dtype": "uint8"}
+        return tuple(replace(spec, **as_bytes) if spec.name == scaling.input else spec for spec in self.inputs)  # type: ignore[arg-type]
 
     @property
     def takes_paths(self) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,12 @@ class BatchRunner:
     watch: Stopwatch
     is_checked: bool = False
     has_warned_of_nan: bool = False
+
+    def encode(self, rows: Rows) -> Encoded:
+        encoded = self.task.encode(rows)
+        if encoded.feeds_in_bytes and self.streams.graphs[0].scaling and self.task.is_bundled:
+            return replace(encoded, feeds=encoded.feeds_in_bytes)
+        return encoded
 
     def answer(self, feeds: Arrays | None) -> Arrays:
         """The task's answers to a batch of tensors, or with None its example of one."""

@@ -1,6 +1,8 @@
 """What a stage is given."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +18,7 @@ from pipeline.data.listing import Listing, Wants
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import user_path
 from pipeline.models.model import Model
+from pipeline.models.processing import PixelScaling, Postprocess
 from pipeline.predictor.predictor import answer_with
 from pipeline.process.child import wait_for_quiet
 from pipeline.records.run import RunRecord, Section, sections
@@ -130,6 +133,21 @@ class RunContext:
             if self.data:
                 raise
         return SyntheticSamples(inputs, self.hints, asked)
+
+    def processing(self) -> tuple[PixelScaling | None, Postprocess | None]:
+        """The parts of the task that are to run with the model. Noise is no image, so it needs no scaling."""
+        if not (task := self.task).has_processing:
+            return None, None
+        # What the task refuses, it refuses again when it meets a row.
+        with suppress(RequestError):
+            if self.data:
+                task = self.prepared_task
+            elif self.job.rows_come_later:
+                (task := copy.copy(task)).prepare(self.model, None)
+            else:
+                return None, task.postprocess(self.model)
+            return task.pixel_scaling(), task.postprocess(self.model)
+        return None, None
 
     @property
     def batching(self) -> Batching:

@@ -208,7 +208,7 @@ class Predictor:
                 rows, skipped = rows.take(left), ()
             picked = _Picked(rows.first, rows.numbers, left)
             with self.watch("preprocess"):
-                encoded = runner.task.encode(rows)
+                encoded = runner.encode(rows)
             if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
                 yield picked, failures(problems)
             pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
@@ -227,7 +227,7 @@ class Predictor:
 
     def _one_row(self, runner: BatchRunner, table: pa.Table) -> dict[str, Any] | None:
         """A lone row's results, with none of a batch's sorting and joining. None if it fails or is cut."""
-        encoded = runner.task.encode(rows := Rows(table))
+        encoded = runner.encode(rows := Rows(table))
         if rows.problems or (encoded.truncated is not None and encoded.truncated[0]):
             return None
         try:

@@ -23,6 +23,7 @@ from pipeline.devices.device import Device
 from pipeline.engines.base import Engine
 from pipeline.errors import RequestError
 from pipeline.models.model import Arrays, Model
+from pipeline.models.processing import PixelScaling, Postprocess
 from pipeline.tasks.batches import Batching, Encoded, RowContent
 from pipeline.tasks.scoring import ClassScorer, Scorer
 from pipeline.tasks.workload import LoopWorkload, TuningHints, Workload, WorkloadRequest
@@ -92,6 +93,8 @@ class Task(ABC):
     gives_segments = False
     #: Whether it reads `data.group`. If not, that key is refused.
     takes_groups = False
+    #: Once prepared, its `postprocess`.
+    _postprocess: Postprocess | None = None
 
     @classmethod
     def wants(cls) -> Wants:
@@ -144,6 +147,25 @@ class Task(ABC):
         """Those of its options that decide the build, as `GraphBuilder.with_config` takes them."""
         return {}
 
+    @property
+    def is_bundled(self) -> bool:
+        """If not, it may read more of a call than its base class does, and so gets a graph's own inputs and outputs."""
+        return type(self).__module__.startswith("pipeline.")
+
+    @property
+    def has_processing(self) -> bool:
+        """Whether some of it may run with the model."""
+        kind = type(self)
+        return self.is_bundled and (kind.pixel_scaling, kind.postprocess) != (Task.pixel_scaling, Task.postprocess)
+
+    def pixel_scaling(self) -> PixelScaling | None:
+        """Once prepared: how the build is to scale the bytes of `Encoded.feeds_in_bytes`."""
+        return None
+
+    def postprocess(self, model: Model) -> Postprocess | None:
+        """What is to run after the model, on its device, in place of `answer`. The task may be unprepared."""
+        return None
+
     def for_build(self, build: Build) -> Build:
         """Take on the finished build's limits, and return it with the task's own."""
         return build
@@ -188,6 +210,8 @@ class Task(ABC):
 
     def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
         """The answers to one batch. A task may call its graphs in a loop here."""
+        if graph.postprocess_key and self.is_bundled and graph.postprocess_key == getattr(self._postprocess, "key", ""):
+            return graph.answer(feeds)
         return self.answer(feeds, graph.run(feeds))
 
     def batches_continuously(self, graph: Graph) -> bool:
@@ -216,7 +240,8 @@ class Task(ABC):
     def example_answer(self, graph: Graph) -> Arrays:
         """Any answer to the smallest batch, from which a table with no rows gets its columns."""
         hints = InputHints(sequence_length=8, free_size=FREE_SIZE)
-        return self.infer(graph, synthetic_inputs(graph.inputs, hints, batch_size_of(graph.inputs, hints, None), 0))
+        noise = synthetic_inputs(graph.inputs, hints, batch_size_of(graph.inputs, hints, None), 0)
+        return self.infer(graph, graph.scaling.rounded(noise) if graph.scaling else noise)
 
     def natural_rows(self) -> Rows | None:
         """Rows to verify a build on when there is no data."""
@@ -263,16 +288,16 @@ class Task(ABC):
         """What a benchmark times: bare calls of one graph, or `infer` where there are several."""
         if request.rows and (request.data or build.parts):
             size = (fixed_batch_of(build.inputs) or 1) if request.under_load else request.batch_size
-            batches = request.rows(size)
+            batches = list(map(build.as_fed, request.rows(size)))
             facts = {"timed_rows": len(batches) * size} | ({} if request.data else {"source": "built-in"})
             return (LoopWorkload if build.parts else Workload)(batches, size, facts, self)
         if build.parts:
             raise RequestError(f"The task {self.name} has several graphs, which noise cannot drive. Set data.path.")
-        from pipeline.tasks.tensors import Tensors
+        from pipeline.tasks.tensors import TimedCalls
 
-        batch = synthetic_inputs(build.inputs, request.hints, request.batch_size, request.seed)
+        batch = synthetic_inputs(build.inputs, request.hints, size := request.batch_size, request.seed)
         shapes = {name: list(array.shape) for name, array in batch.items()}
-        return Workload([batch], request.batch_size, {"source": "synthetic", "shapes": shapes}, Tensors())
+        return Workload([build.as_fed(batch)], size, {"source": "synthetic", "shapes": shapes}, TimedCalls())
 
     def tuning_hints(self, model: Model, data: Dataset | None) -> TuningHints:
         """For `tune`. The task has been prepared only if there is data or it `times_whole_rows`."""

@@ -38,6 +38,8 @@ class Encoded:
     truncated: NDArray[np.bool_] | None = None
     #: Where a row may be of any length: the same rows cut short, so that a long one costs a check no more.
     excerpts: "Callable[[], Encoded] | None" = None
+    #: `feeds` for a graph that scales pixels itself.
+    feeds_in_bytes: Callable[[Positions], Arrays] | None = None
 
 
 @dataclass(frozen=True)

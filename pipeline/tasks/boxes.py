@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data.arrays import records_column
-from pipeline.tasks.pooling import sigmoid
+from pipeline.models.formula import sigmoid
 
 #: Two boxes are the same object from this intersection over union.
 SAME_BOX = 0.5

@@ -14,14 +14,20 @@ from pipeline.config.schema import COUNT_RULE
 from pipeline.data.dataset import Dataset
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
-from pipeline.models.language import labels_of
+from pipeline.models.formula import apply, best_of, floats, sigmoid, softmax, total
+from pipeline.models.language import config_of, labels_of
 from pipeline.models.model import Arrays, Model
+from pipeline.models.processing import Postprocess
 from pipeline.tasks.base import Task
-from pipeline.tasks.pooling import sigmoid
 
 TIED_WITHIN = 1e-3
 #: What a model with one score predicts below one half, and from there up.
 NO_AND_YES = ("0", "1")
+#: With no more labels than this for each of the best, the logits are about as small as those, and cross as they are.
+FEW_LABELS = 4
+#: Each further class takes some ten operators to find.
+MOST_ON_DEVICE = 10
+BEST_CLASSES, BEST_SCORES = "classes", "scores"
 #: A transformers pipeline's output: each row's labels and scores, all of them, best first.
 Ranked = Sequence[Sequence[Mapping[str, Any]]]
 
@@ -35,7 +41,10 @@ class NamedScores:
 
     def columns(self, logits: NDArray[Any], scores: NDArray[Any]) -> dict[str, Any]:
         order = np.argsort(-logits, axis=1, kind="stable")[:, : self.top_k]
-        names, best = np.array(self.labels, dtype=object)[order], np.take_along_axis(scores, order, axis=1)
+        return self.of_best(order, np.take_along_axis(scores, order, axis=1))
+
+    def of_best(self, classes: NDArray[Any], best: NDArray[Any]) -> dict[str, Any]:
+        names = np.array(self.labels, dtype=object).take(classes, mode="clip")
         top = {"top_predictions": names, "top_scores": best} if self.top_k > 1 else {}
         return {"prediction": names[:, 0], "score": best[:, 0], **top}
 
@@ -52,6 +61,46 @@ class NamedScores:
                 names[position] = None
         top = {"top_predictions": names, "top_scores": [row[: self.top_k] for row in scores]} if self.top_k > 1 else {}
         return {"prediction": [row and row[0] for row in names], "score": [row[0] for row in scores], **top}
+
+
+@dataclass(frozen=True)
+class BestClasses:
+    """The postprocessing of a classifier with many labels: the indices and scores of the best."""
+
+    labels: int
+    top_k: int
+    problem: str | None
+
+    @property
+    def key(self) -> str:
+        return repr(self)
+
+    def __call__(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+        logits = _logits_in(outputs, self.labels)
+        classes, best = best_of(logits, _scores(logits, self.problem, self.labels), self.labels, self.top_k)
+        # The sum shows NaN in a class that is not among the best.
+        return {BEST_CLASSES: classes, BEST_SCORES: best, "sum of logits": total(apply("abs", logits))}
+
+
+def _indices(answer: Arrays) -> NDArray[np.int64]:
+    # A row with NaN is failed later, and until then may name any class.
+    return np.nan_to_num(answer[BEST_CLASSES]).astype(np.int64)
+
+
+def _logits_in(outputs: Mapping[str, Any], labels: int) -> Any:
+    logits = outputs.get("logits", next(iter(outputs.values())))
+    if len(shape := np.shape(logits)) != 2 or shape[1] != (labels or shape[1]):
+        raise UnsupportedError(
+            f"The model gives {list(shape[1:])} values for a row, not one score for each of its "
+            f"{labels} labels, so it is no classifier. Use task=embed or task=tensors."
+        )
+    return floats(logits)
+
+
+def _scores(logits: Any, problem: str | None, labels: int) -> Any:
+    if problem == "regression":
+        return logits
+    return sigmoid(logits) if problem == "multi_label_classification" or labels == 1 else softmax(logits)
 
 
 @dataclass
@@ -74,21 +123,22 @@ class Classify(Task):
             raise RequestError("This model predicts a number, not a class, so it has no accuracy. Remove data.label.")
         # One score has no top class to agree on.
         self.classifies = len(self._labels) != 1 and self._problem != "regression"
+        has_many = len(self._labels) > FEW_LABELS * self.top_k and self.top_k <= MOST_ON_DEVICE
+        self._postprocess = BestClasses(len(self._labels), self.top_k, self._problem) if has_many else None
         if self._says_yes_or_no(len(self._labels)):
             # The first release predicted the one label in every row, so its saved rows must not serve.
             self.predictions = NO_AND_YES
+
+    def postprocess(self, model: Model) -> Postprocess | None:
+        if "_labels" not in vars(self):
+            self._read_classes(config_of(model), None)
+        return self._postprocess
 
     def class_names(self) -> Sequence[str]:
         return NO_AND_YES if len(self._labels) == 1 else self._labels
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
-        logits = np.asarray(outputs.get("logits", next(iter(outputs.values()))), np.float32)
-        if logits.ndim != 2 or logits.shape[1] != (len(self._labels) or logits.shape[1]):
-            raise UnsupportedError(
-                f"The model gives {list(logits.shape[1:])} values for a row, not one score for each of its "
-                f"{len(self._labels)} labels, so it is no classifier. Use task=embed or task=tensors."
-            )
-        return {"logits": logits}
+        return {"logits": _logits_in(outputs, len(self._labels))}
 
     def compare(self, expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:
         has_classes = self.classifies or self._says_yes_or_no(len(self._labels))
@@ -96,13 +146,17 @@ class Classify(Task):
 
     def classes(self, answer: Arrays) -> NDArray[Any]:
         """The top class. A model with a single score says yes from one half up."""
+        if BEST_CLASSES in answer:
+            return _indices(answer)[:, 0]
         logits = answer["logits"]
         return np.asarray(logits.argmax(axis=1) if logits.shape[1] > 1 else logits[:, 0] >= 0, np.int64)
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
+        if BEST_CLASSES in answer:
+            return NamedScores(self._labels, self.top_k).of_best(_indices(answer), answer[BEST_SCORES])
         logits = answer["logits"]
         named = NamedScores(self._labels or [f"LABEL_{n}" for n in range(logits.shape[1])], self.top_k)
-        columns = named.columns(logits, self._scores(logits))
+        columns = named.columns(logits, _scores(logits, self._problem, logits.shape[1]))
         if self._says_yes_or_no(logits.shape[1]):
             columns |= named.names(np.array(NO_AND_YES, dtype=object)[self.classes(answer)[:, None]])
         return columns
@@ -118,11 +172,3 @@ class Classify(Task):
 
     def _says_yes_or_no(self, scores: int) -> bool:
         return scores == 1 and self._problem != "regression"
-
-    def _scores(self, logits: NDArray[Any]) -> Any:
-        if self._problem == "regression":
-            return logits
-        if self._problem == "multi_label_classification" or logits.shape[1] == 1:
-            return sigmoid(logits)
-        raised = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return raised / raised.sum(axis=1, keepdims=True)

@@ -12,6 +12,7 @@ from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import checked_processor
 from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Format, Model
+from pipeline.models.processing import PixelScaling
 from pipeline.models.timm_config import class_count, class_names, is_timm, require_timm, timm_settings
 from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.classifier import Classify
@@ -55,6 +56,9 @@ class ClassifyImage(Classify):
         # Set only where it holds, so that all other rows that the first release saved still resume.
         if data and data.files and self.encoder.reads_anew(data, self.images):
             self.corrected = ["pixels"]
+
+    def pixel_scaling(self) -> PixelScaling | None:
+        return self.encoder.scaling
 
     def files_of(self, rows: Rows) -> list[Path]:
         return self.encoder.files.files_of(rows)

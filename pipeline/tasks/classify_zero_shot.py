@@ -18,6 +18,7 @@ from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows, plain_name
 from pipeline.devices.device import Device
 from pipeline.errors import RequestError, UnsupportedError
+from pipeline.models.formula import sigmoid
 from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import text_reference
@@ -26,7 +27,6 @@ from pipeline.tasks.batches import ROWS_PER_STREAM, Batching, Encoded, RowConten
 from pipeline.tasks.classifier import NamedScores
 from pipeline.tasks.hypotheses import HypothesisEncoder
 from pipeline.tasks.pairs import as_text_classifier, choosing, classifies_text, is_sequence_classifier
-from pipeline.tasks.pooling import sigmoid
 from pipeline.tasks.text import TOKENIZER_PARTS
 from pipeline.tasks.workload import LoopWorkload, Workload, WorkloadRequest
 

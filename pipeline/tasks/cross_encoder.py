@@ -9,9 +9,9 @@ import numpy as np
 
 from pipeline.errors import UnsupportedError
 from pipeline.files import read_json, read_json_if_present
+from pipeline.models.formula import sigmoid
 from pipeline.models.language import config_of
 from pipeline.models.model import Model
-from pipeline.tasks.pooling import sigmoid
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.text import text_tokenizer
 from pipeline.tasks.tokenizer import TokenizerFacts

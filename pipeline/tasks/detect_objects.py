@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pipeline.models.image_processor import processor_settings
 from pipeline.models.language import architecture_of, config_of, labels_of
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.processing import AS_BYTES
 from pipeline.models.reader import with_part
 from pipeline.tasks.base import RowError, RunFacts, Task
 from pipeline.tasks.batches import Batching, Encoded, Positions
@@ -91,11 +93,11 @@ class DetectObjects(ImageTask):
         encoder = self.encoder
         uris, sources = encoder.files.uris(rows), encoder.files.contents(rows)
 
-        def feeds(positions: Positions) -> Arrays:
+        def feeds(positions: Positions, in_bytes: bool = False) -> Arrays:
             images = (load_image(sources[at], encoder.max_pixels, uris[at]) for at in positions)
-            sizes, each = zip(*((image.size, encoder.pixels(image)) for image in images), strict=True)
-            pixels = np.stack(each).astype(encoder.input.dtype or "float32", copy=False)
-            made = {PIXELS: pixels, SIZES: np.array([(*size, *pixels.shape[2:]) for size in sizes])}
+            sizes, each = zip(*((image.size, encoder.pixels(image, in_bytes)) for image in images), strict=True)
+            (pixels,) = (made := encoder.stacked(each, in_bytes)).values()
+            made[SIZES] = np.array([(*size, *pixels.shape[2:]) for size in sizes])
             if self._mask:
                 stated = zip((self._mask.shape or "bhw")[1:], pixels.shape[2:], strict=True)
                 shape = [axis if isinstance(axis, int) else size for axis, size in stated]
@@ -104,14 +106,15 @@ class DetectObjects(ImageTask):
 
         # Padding would change a convolution's answers at the edge, mask or not, so only equal sizes share a batch.
         groups = None if encoder.preprocess.is_uniform else [self._size_key(source) for source in sources]
-        return Encoded(np.full(len(rows), 4 * IMAGE_COST), feeds, groups)
+        return Encoded(np.full(len(rows), 4 * IMAGE_COST), feeds, groups, feeds_in_bytes=partial(feeds, in_bytes=True))
 
     def batching(self, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> Batching:
         # Each image is so much work that a few keep a stream busy.
         return replace(super().batching(weights, device, max_rows, fixed_rows), rows_per_stream=4)
 
     def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
-        if SIZES in feeds and (feeds[SIZES][:, 2:] != feeds[PIXELS].shape[2:]).any():
+        pixels = feeds[PIXELS if PIXELS in feeds else PIXELS + AS_BYTES]
+        if SIZES in feeds and (feeds[SIZES][:, 2:] != pixels.shape[2:]).any():
             # A load scenario pads the requests that arrive together.
             alone = [self.infer(graph, _unpadded(feeds, row, graph)) for row in range(len(feeds[SIZES]))]
             return {name: np.concatenate([each[name] for each in alone]) for name in alone[0]}
@@ -214,4 +217,5 @@ def _without_sizes(arrays: Arrays) -> Arrays:
 def _unpadded(feeds: Arrays, row: int, graph: Graph) -> Arrays:
     height, width = feeds[SIZES][row, 2:]
     free = [spec.name for spec in graph.inputs if not (spec.shape and isinstance(spec.shape[-1], int))]
+    free += [name + AS_BYTES for name in free]
     return {name: one[[row]][..., :height, :width] if name in free else one[[row]] for name, one in feeds.items()}

@@ -4,32 +4,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import numpy as np
-
 from pipeline.config.schema import COUNT_RULE
 from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, suggest
 from pipeline.files import read_json_if_present
-from pipeline.models.language import architecture_in, architecture_of, auto_tokenizer, has_tokenizer
+from pipeline.models.formula import normalise
+from pipeline.models.language import architecture_in, architecture_of, auto_tokenizer, config_of, has_tokenizer
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.processing import Postprocess
 from pipeline.models.reader import with_part, with_torch_signature
 from pipeline.tasks import text_reference
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.chat_format import ChatFormat
 from pipeline.tasks.image_requests import OF_IMAGES, TEXT_TOWERS, why_bare_graph
-from pipeline.tasks.pooling import default_pooling, normalise, read_modules
+from pipeline.tasks.pooling import EMBEDDING_OUTPUTS, PROJECTED, SentenceVectors, default_pooling, read_modules
 from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.sentence_files import SentenceFiles, lacking
 from pipeline.tasks.similarity import check_labels, needs_a_pair, pair_in, reads_pairs
 from pipeline.tasks.text import TOKENIZER_PARTS, TextEncoder, reads_text, text_tokenizer, with_token_types
 from pipeline.tasks.tokenizer import TokenizerFacts
-
-EMBEDDING_OUTPUTS = ("last_hidden_state", "token_embeddings", "sentence_embedding")
-#: What an export of CLIP's text side calls the vector that lies in the space of its images.
-PROJECTED = "text_embeds"
 
 
 @dataclass
@@ -131,18 +127,29 @@ class Embed(Task):
         is_shifted = pads_left and not any(key.startswith("rope_") for key in config)
         if files.always_pads and (is_shifted or not self.encoder.can_pad):
             raise lacking(home, f"processing_kwargs with {files.always_pads} for a model whose answers padding changes")
-        self.pooling, self._steps = read_modules(home) if files.has_modules else (default_pooling(config), [])
-        self.dimensions = files.settings.get("truncate_dim")
-        if self.normalize is False:
-            self._steps = [step for step in self._steps if step is not normalise]
-        if self.normalize and (self.dimensions or normalise in self._steps[:-1]):
+        vectors = self._sentence_vectors(model, files)
+        self.pooling, self.dimensions = vectors.pooling, vectors.dimensions
+        if self.normalize and (self.dimensions or normalise in vectors.steps[:-1]):
             # The first release normalised sooner, so its saved rows must not serve.
             self.normalises_last = True
         outputs = [each.name for each in describe_onnx(model.path).outputs] if model.format is Format.ONNX else []
         if PROJECTED in outputs and len(outputs) > 1:
             # The first release read another output, so its saved rows must not serve.
             self.reads = PROJECTED
-        self._hidden_tokens = self._prompt_length(tokenizer)
+        self._postprocess = replace(vectors, hidden_tokens=self._prompt_length(tokenizer))
+
+    def postprocess(self, model: Model) -> Postprocess | None:
+        # A benchmark on noise is spared the tokenizer.
+        home = model.origin or model.assets
+        return self._postprocess or (self._sentence_vectors(model, SentenceFiles.read(home)) if home else None)
+
+    def _sentence_vectors(self, model: Model, files: SentenceFiles) -> SentenceVectors:
+        if files.has_modules and (home := model.origin or model.assets):
+            pooling, steps = read_modules(home)
+        else:
+            pooling, steps = default_pooling(config_of(model)), []
+        steps = [step for step in steps if not (step is normalise and self.normalize is False)]
+        return SentenceVectors(pooling, steps, files.settings.get("truncate_dim"), bool(self.normalize))
 
     def row_content(self, rows: Rows) -> RowContent:
         return self.encoder.row_content(rows)
@@ -179,18 +186,9 @@ class Embed(Task):
         return "sentence-transformers reads its other files only beside modules.json" if is_partial else ""
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
-        # A graph that has its own pooling has the later steps in it too.
-        name = next((name for name in (PROJECTED, *EMBEDDING_OUTPUTS[::-1]) if name in outputs), next(iter(outputs)))
-        vectors = np.asarray(outputs[name], np.float32)
-        if vectors.ndim == 3:
-            mask = (feeds["attention_mask"] if "attention_mask" in feeds else np.ones(vectors.shape[:2])).astype("f")
-            if self._hidden_tokens:
-                mask[:, : self._hidden_tokens] = 0
-            vectors = self.pooling(vectors, mask)
-            for step in self._steps:
-                vectors = step(vectors)
-        vectors = vectors[:, : self.dimensions]
-        return {"embedding": (normalise(vectors) if self.normalize else vectors).astype(np.float32, copy=False)}
+        assert isinstance(self._postprocess, SentenceVectors)
+        # A subclass may have changed these since.
+        return replace(self._postprocess, pooling=self.pooling, dimensions=self.dimensions)(feeds, outputs)
 
     def _projected_features(self, model: Model, texts: Sequence[str]) -> list[Any]:
         """Each text's vector from the whole of a model such as CLIP, and its own tokenizer."""

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import read_json_if_present
+from pipeline.models.formula import apply, floats, normalise
 from pipeline.models.image_processor import processor_settings
 from pipeline.models.language import architecture_of, config_of
 from pipeline.models.model import Arrays, Format, Model, Part
 from pipeline.models.onnx_file import describe_onnx
+from pipeline.models.processing import Postprocess
 from pipeline.models.reader import with_part
 from pipeline.models.timm_config import class_count, is_timm, require_timm
 from pipeline.tasks.base import RunFacts, Task
@@ -27,12 +27,33 @@ from pipeline.tasks.image_requests import (
 )
 from pipeline.tasks.image_task import ImageTask
 from pipeline.tasks.images import image_column
-from pipeline.tasks.pooling import normalise
 from pipeline.tasks.sentence_files import lacking
 
 VECTOR_OUTPUTS = ("image_embeds", "pooler_output")
 #: Settings that show that a model takes something else than one still image.
 OF_OTHERS = {"vocab_size", "text_config", "num_frames", "num_mel_bins", "num_queries", "context_length"}
+
+
+@dataclass(frozen=True)
+class ImageVectors:
+    """The postprocessing of `embed_image`."""
+
+    normalize: bool
+
+    @property
+    def key(self) -> str:
+        return repr(self)
+
+    def __call__(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+        name = next((name for name in VECTOR_OUTPUTS if name in outputs), None)
+        output = outputs[name] if name else next(iter(outputs.values()))
+        if len(output.shape) < 2 or max(output.shape[2:], default=1) > 1 or not (name or len(outputs) == 1):
+            raise UnsupportedError(
+                f"The model gives {', '.join(outputs)}, and no {' or '.join(VECTOR_OUTPUTS)} with one vector for "
+                "an image. Use task=tensors."
+            )
+        vectors = apply("as_rows", floats(output))
+        return {"embedding": normalise(vectors) if self.normalize else vectors}
 
 
 @dataclass
@@ -101,17 +122,13 @@ class EmbedImage(ImageTask):
         if data:
             self.check_data({}, data)
         super().prepare(model, data)
+        self._postprocess = self.postprocess(model)
+
+    def postprocess(self, model: Model) -> Postprocess:
+        return ImageVectors(bool(self.normalize))
 
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
-        name = next((name for name in VECTOR_OUTPUTS if name in outputs), None)
-        vectors = np.asarray(outputs[name] if name else next(iter(outputs.values())), np.float32)
-        if vectors.ndim < 2 or max(vectors.shape[2:], default=1) > 1 or not (name or len(outputs) == 1):
-            raise UnsupportedError(
-                f"The model gives {', '.join(outputs)}, and no {' or '.join(VECTOR_OUTPUTS)} with one vector for "
-                "an image. Use task=tensors."
-            )
-        vectors = vectors.reshape(vectors.shape[:2])
-        return {"embedding": normalise(vectors) if self.normalize else vectors}
+        return ImageVectors(bool(self.normalize))(feeds, outputs)
 
     def reference(self, model: Model, rows: Rows) -> dict[str, list[Any]] | None:
         """The whole model's pooled output, or its projected features, on the pixels of its own processor."""

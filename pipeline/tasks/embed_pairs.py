@@ -50,6 +50,7 @@ class EmbedPairs(ComparesPairs, Embed):
         for side, column in zip(self._sides, pair, strict=True):
             side.prepare(model, choosing([column], data))
         self.encoder = replace(self._sides[0].encoder, columns=tuple(pair))
+        self._postprocess = self._sides[0]._postprocess
         self.prompts = [side.encoder.prompt for side in self._sides]
 
     def _with_prompts(self, prompts: Mapping[str, Any], is_search: bool) -> list[Embed]:

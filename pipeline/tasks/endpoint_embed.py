@@ -9,12 +9,12 @@ from pipeline.data.rows import Rows
 from pipeline.engines.endpoint import embeddings
 from pipeline.engines.endpoint.client import Client
 from pipeline.errors import UnsupportedError
+from pipeline.models.formula import normalise
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks.base import RunFacts, Task
 from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.endpoint import EndpointTask, objects
 from pipeline.tasks.endpoint_workload import Exchange
-from pipeline.tasks.pooling import normalise
 from pipeline.tasks.ranks import note_missing_groups
 from pipeline.tasks.similarity import SIDES, ComparesPairs, Similarity, pair_in, reads_pairs
 

@@ -9,6 +9,7 @@ from pipeline.data.listing import Wants
 from pipeline.data.rows import Rows
 from pipeline.models.image_processor import checked_processor
 from pipeline.models.model import Model
+from pipeline.models.processing import PixelScaling
 from pipeline.tasks.base import Task
 from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.images import ImageEncoder
@@ -27,6 +28,9 @@ class ImageTask(Task):
         self.encoder = ImageEncoder.of(model, data)
         # A manifest's digest says nothing of the images it lists.
         self.images = self.encoder.files.digest(data) if data and data.files and not data.media else None
+
+    def pixel_scaling(self) -> PixelScaling | None:
+        return self.encoder.scaling
 
     def files_of(self, rows: Rows) -> list[Path]:
         return self.encoder.files.files_of(rows)

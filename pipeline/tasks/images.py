@@ -2,11 +2,11 @@
 
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,12 @@ from pipeline.data.rows import CarriedFile, Rows
 from pipeline.errors import RequestError, UnsupportedError, brief
 from pipeline.models.image_processor import processor_settings
 from pipeline.models.model import Arrays, Model, TensorSpec
+from pipeline.models.processing import AS_BYTES, PixelScaling
 from pipeline.tasks.base import RowError
 from pipeline.tasks.batches import Encoded, Positions
 from pipeline.tasks.file_column import FileColumn
 from pipeline.tasks.pixel_types import NoRangeError, is_plain, to_rgb
-from pipeline.tasks.pixels import Preprocessor, channels_of, preprocessor_for
+from pipeline.tasks.pixels import Preprocessor, ResizeAndCrop, channels_of, preprocessor_for
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -88,9 +89,19 @@ class ImageEncoder:
             with opened_image(source, self.max_pixels) as image:
                 yield their_image(image) if is_plain(image) else to_rgb(image)
 
-    def pixels(self, image: "Image") -> NDArray[Any]:
+    @property
+    def scaling(self) -> PixelScaling | None:
+        """None if transformers' own processor runs, which gives only floats."""
+        return self.preprocess.scaling(self.input.name) if isinstance(self.preprocess, ResizeAndCrop) else None
+
+    def stacked(self, each: Sequence[NDArray[Any]], in_bytes: bool) -> Arrays:
+        if in_bytes:
+            return {self.input.name + AS_BYTES: np.stack(each)}
+        return {self.input.name: np.stack(each).astype(self.input.dtype or "float32", copy=False)}
+
+    def pixels(self, image: "Image", in_bytes: bool = False) -> NDArray[Any]:
         try:
-            return self.preprocess(image)
+            return cast(ResizeAndCrop, self.preprocess).levels(image) if in_bytes else self.preprocess(image)
         except ValueError as error:
             # A limit on the longer side can leave nothing of the shorter.
             raise RowError(
@@ -100,13 +111,14 @@ class ImageEncoder:
     def encode(self, rows: Rows) -> Encoded:
         uris, sources = self.files.uris(rows), self.files.contents(rows)
 
-        def feeds(positions: Positions) -> Arrays:
-            pixels = [self.pixels(load_image(sources[at], self.max_pixels, uris[at])) for at in positions]
-            return {self.input.name: np.stack(pixels).astype(self.input.dtype or "float32", copy=False)}
+        def feeds(positions: Positions, in_bytes: bool = False) -> Arrays:
+            images = (load_image(sources[at], self.max_pixels, uris[at]) for at in positions)
+            return self.stacked([self.pixels(image, in_bytes) for image in images], in_bytes)
 
         # Images of a size that varies cannot be stacked.
         varies = any(isinstance(axis, str) for axis in (self.input.shape or ())[1:]) and not self.preprocess.is_uniform
-        return Encoded(np.full(len(rows), IMAGE_COST), feeds, range(len(rows)) if varies else None)
+        groups, in_bytes = range(len(rows)) if varies else None, functools.partial(feeds, in_bytes=True)
+        return Encoded(np.full(len(rows), IMAGE_COST), feeds, groups, feeds_in_bytes=in_bytes)
 
 
 def image_column(data: Dataset) -> str:

@@ -16,6 +16,7 @@ from pipeline.cache.store import cached_fact, key_of
 from pipeline.errors import UnsupportedError
 from pipeline.models.image_processor import checked_processor, stated_channels
 from pipeline.models.model import Model
+from pipeline.models.processing import PixelScaling
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,15 +44,19 @@ class ResizeAndCrop:
         return bool(self.crop) or isinstance(self.size, list)
 
     def __call__(self, image: "Image") -> NDArray[Any]:
+        return self.scaling("").scaled(self.levels(image))
+
+    def scaling(self, input_name: str) -> PixelScaling:
+        return PixelScaling(input_name, tuple(self.scale), tuple(self.shift))
+
+    def levels(self, image: "Image") -> NDArray[np.uint8]:
+        """The pixels before they are scaled, channels first."""
         width, height = self._resized(*image.size)
         image = (image.convert("L") if len(self.scale) == 1 else image).resize((width, height), self.resample)
         if self.crop:
             left, top = self._margin(width - self.crop[0]), self._margin(height - self.crop[1])
             image = image.crop((left, top, left + self.crop[0], top + self.crop[1]))
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
-        pixels *= np.array(self.scale, np.float32)[:, None, None]
-        pixels += np.array(self.shift, np.float32)[:, None, None]
-        return pixels
+        return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
 
     def _resized(self, width: int, height: int) -> Sequence[int]:
         if not isinstance(self.size, int):

@@ -1,16 +1,19 @@
 """The steps after the transformer, as a model's sentence-transformers files declare them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.cache.store import key_of
 from pipeline.errors import RequestError
 from pipeline.files import read_json, read_json_if_present
+from pipeline.models.formula import apply, at_largest, floats, largest, normalise, sigmoid, total
 from pipeline.models.language import architecture_of
 from pipeline.tasks.sentence_files import check_keys, lacking
 
@@ -30,20 +33,16 @@ POOLING_KEYS = (*MODE_FLAGS, "pooling_mode", "include_prompt", "embedding_dimens
 STEP_KEYS = dict.fromkeys(("module_input_name", "module_output_name"), (None, "sentence_embedding"))
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Identity": lambda x: x,
-    "Tanh": np.tanh,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "Sigmoid": lambda x: sigmoid(x),
+    "Tanh": partial(apply, "tanh"),
+    # A runtime's maximum may pass over NaN.
+    "ReLU": lambda x: x * apply("exceeds", x, 0) + 0,
+    "Sigmoid": sigmoid,
     "SiLU": lambda x: x * sigmoid(x),
-    "GELU": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "GELU": lambda x: x * (1 + apply("erf", x / math.sqrt(2))) / 2,
 }
-
-
-def sigmoid(values: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -values))
-
-
-def normalise(vectors: Floats) -> Any:
-    return vectors / np.maximum(np.sqrt(np.add.reduce(vectors * vectors, -1, keepdims=True)), 1e-12)
+EMBEDDING_OUTPUTS = ("last_hidden_state", "token_embeddings", "sentence_embedding")
+#: What an export of CLIP's text side calls the vector that lies in the space of its images.
+PROJECTED = "text_embeds"
 
 
 @dataclass(frozen=True)
@@ -51,23 +50,69 @@ class Pooling:
     modes: tuple[str, ...] = ("mean",)
     include_prompt: bool = True
 
-    def __call__(self, states: Floats, mask: Floats) -> Floats:
-        pooled: list[Floats] = [_pool(mode, states, mask) for mode in self.modes]
-        return pooled[0] if len(pooled) == 1 else np.concatenate(pooled, axis=1)
+    def __call__(self, states: Floats, mask: Floats) -> Any:
+        pooled = [apply("as_rows", _pool(mode, states, mask)) for mode in self.modes]
+        return pooled[0] if len(pooled) == 1 else apply("joined", *pooled)
 
 
 def _pool(mode: str, states: Floats, mask: Floats) -> Any:
-    rows = range(len(states))
+    """Rows by 1 by features. Tokens are picked by arithmetic, which every device has."""
+
+    def only(chosen: Floats, otherwise: float) -> Any:
+        return apply("where", apply("with_last_axis", chosen), states, otherwise)
+
     if mode == "cls":
-        return states[rows, mask.argmax(axis=1)]
+        # The first token that counts, or the very first if none does.
+        return total(only(at_largest(mask * total(mask * 0 + 1) - _places(mask)), 0))
     if mode == "lasttoken":
-        last = mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1)
-        return states[rows, last] * mask[rows, last, None]
+        return total(only(at_largest(mask * _places(mask)) * mask, 0))
     if mode == "max":
-        return np.where(mask[..., None] > 0, states, -np.inf).max(axis=1)
-    weights = mask * np.arange(1, mask.shape[1] + 1, dtype=np.float32) if mode == "weightedmean" else mask
-    total = np.maximum(np.add.reduce(weights, 1, keepdims=True), 1e-9)
-    return np.einsum("rt,rtd->rd", weights, states) / (np.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)
+        # A runtime's maximum may pass over NaN, which the sum keeps.
+        return largest(only(mask, -math.inf)) + total(only(mask, 0)) * 0
+    weights = apply("with_last_axis", mask * _places(mask) if mode == "weightedmean" else mask)
+    count = apply("at_least", total(weights), 1e-9)
+    return total(states * weights) / (apply("sqrt", count) if mode == "mean_sqrt_len_tokens" else count)
+
+
+def _places(mask: Floats) -> Any:
+    """Each token's place in its row, from 1."""
+    return apply("running_total", mask * 0 + 1)
+
+
+@dataclass(frozen=True)
+class SentenceVectors:
+    """The postprocessing of `embed`."""
+
+    pooling: Pooling
+    steps: Sequence[Callable[[Floats], Floats]]
+    dimensions: int | None
+    normalize: bool
+    #: How many tokens at the start of a row are left out of the pooling.
+    hidden_tokens: int = 0
+
+    @cached_property
+    def key(self) -> str:
+        steps = [type(step).__name__ for step in self.steps]
+        return key_of(self.pooling, steps, self.dimensions, self.normalize, self.hidden_tokens)
+
+    def __call__(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+        # A graph that has its own pooling has the later steps in it too.
+        name = next((name for name in (PROJECTED, *EMBEDDING_OUTPUTS[::-1]) if name in outputs), next(iter(outputs)))
+        vectors = floats(outputs[name])
+        if len(outputs[name].shape) == 3:
+            mask = floats(feeds["attention_mask"]) if "attention_mask" in feeds else _all_tokens(vectors)
+            if self.hidden_tokens:
+                mask = mask * apply("exceeds", _places(mask), self.hidden_tokens)
+            vectors = self.pooling(vectors, mask)
+            for step in self.steps:
+                vectors = step(vectors)
+        if self.dimensions:
+            vectors = apply("first", vectors, argument=self.dimensions)
+        return {"embedding": normalise(vectors) if self.normalize else vectors}
+
+
+def _all_tokens(states: Floats) -> Any:
+    return apply("as_rows", total(apply("exceeds", states, math.inf), -1)) + 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,8 +134,9 @@ class LayerNorm:
     weights: dict[str, Floats]
 
     def __call__(self, vectors: Floats) -> Any:
-        scaled = (vectors - vectors.mean(axis=1, keepdims=True)) / np.sqrt(vectors.var(axis=1, keepdims=True) + 1e-5)
-        return scaled * self.weights["norm.weight"] + self.weights["norm.bias"]
+        weight, bias = self.weights["norm.weight"], self.weights["norm.bias"]
+        centred = vectors - total(vectors) / len(weight)
+        return centred / apply("sqrt", total(centred * centred) / len(weight) + 1e-5) * weight + bias
 
 
 def default_pooling(config: Mapping[str, Any]) -> Pooling:

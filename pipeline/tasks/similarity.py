@@ -10,11 +10,11 @@ import pyarrow as pa
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows, as_names
 from pipeline.errors import RequestError
+from pipeline.models.formula import normalise
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import ranks
 from pipeline.tasks.base import RunFacts
 from pipeline.tasks.pairs import PASSAGE_COLUMNS, QUERY_COLUMNS, usual_pair
-from pipeline.tasks.pooling import normalise
 from pipeline.tasks.scoring import Scorer
 from pipeline.tasks.similarity_scores import SimilarityScorer, check_numeric_labels
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.build.build import Build
-from pipeline.build.graph import conform
+from pipeline.build.graph import Graph, conform
 from pipeline.build.inputs import InputHints, complete_specs
 from pipeline.data.arrays import is_text, to_numpy
 from pipeline.data.dataset import Dataset, as_names
@@ -271,3 +271,10 @@ def _maps(rows: list[Any]) -> pa.Array:
     return pa.array(
         [{str(key): value for key, value in row.items()} if isinstance(row, dict) else row.tolist() for row in rows]
     )
+
+
+class TimedCalls(Tensors):
+    """A benchmark's noise under load. As in a job, only the answers leave the device."""
+
+    def infer(self, graph: Graph, feeds: Arrays) -> Arrays:
+        return graph.answer(feeds) if graph.postprocess_key else super().infer(graph, feeds)

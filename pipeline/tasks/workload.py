@@ -68,7 +68,7 @@ class Workload:
 
     def bind(self, graph: Graph, feeds: Arrays) -> Callable[[], Any]:
         """The call to time, with nothing left to check or convert."""
-        return graph.bind(feeds)
+        return graph.bind_answer(feeds)
 
     def warm_up_calls(self, asked: int, streams: int) -> int:
         """For each stream, given `job.warmup`."""

@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, modules
 
 from pipeline import RequestError
-from pipeline.build.graph import Graph
+from pipeline.build.processing.graph import ProcessedGraph
 from pipeline.errors import UnsupportedError
 from tests.differential.text_models import edit, opened
 from tests.endpoint.scripts import benchmark, lengths, send, vector_of
@@ -74,7 +74,7 @@ def test_a_search_takes_the_models_two_prompts_and_is_scored_as_a_rerankers(engi
 
 
 def test_a_search_embeds_a_text_once_and_takes_the_users_prompts():
-    library, embedded, run = embedder(prompts={"query": "no", "document": "nor"}), [], Graph.run
+    library, embedded, run = embedder(prompts={"query": "no", "document": "nor"}), [], ProcessedGraph.answer
     expected = library.similarity_pairwise(library.encode(FIRST, prompt="q "), library.encode(SECOND, prompt="p "))
 
     def counted(graph, feeds):
@@ -82,7 +82,7 @@ def test_a_search_embeds_a_text_once_and_takes_the_users_prompts():
         return run(graph, feeds)
 
     options = (PAIR, "data.group=a", "task.prompt='q '", "task.passage_prompt='p '", "batch_size=4", TORCH[1])
-    with opened("model", *options) as predictor, mock.patch.object(Graph, "run", counted):
+    with opened("model", *options) as predictor, mock.patch.object(ProcessedGraph, "answer", counted):
         table = predictor.predict({"a": FIRST, "b": SECOND})
         assert sum(embedded) == len({*FIRST}) + len({*SECOND})
         # With room for one vector, the answers stay the same.

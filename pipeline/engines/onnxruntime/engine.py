@@ -78,6 +78,10 @@ class OnnxRuntimeEngine(Engine):
         # The CPU provider would widen fp16 again, and the others have few integer kernels.
         return ("fp32", "int8") if device.type is DeviceType.CPU else ("fp32", "fp16")
 
+    def runs_processing(self, target: Target) -> bool:
+        # With its fp16 on, TensorRT may round any layer, and 16 bits cannot even count a long row's tokens.
+        return not any(provider.is_on("trt_fp16_enable") for provider in self._providers(target))
+
     def version(self) -> str:
         # The GPU wheel has another distribution name, so ask the module.
         return str(import_runtime().__version__)

@@ -52,7 +52,10 @@ class OnnxRuntimeSession(Session):
         self.placement = dict(Counter(provider for provider, _ in self._nodes))
 
     def run(self, feeds: Arrays) -> Arrays:
-        return dict(zip(self._names, self._runtime.run(self._names, feeds), strict=True))
+        return self.fetch(feeds, self._names)
+
+    def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
+        return dict(zip(names, self._runtime.run(names, feeds), strict=True))
 
     def operators(self, feeds: Arrays) -> Placement:
         return placement_of(self._nodes)
@@ -62,9 +65,9 @@ class OnnxRuntimeSession(Session):
 
 
 class WebGpuSession(OnnxRuntimeSession):
-    def run(self, feeds: Arrays) -> Arrays:
+    def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
         with ONE_WEBGPU_CALLER:
-            return super().run(feeds)
+            return super().fetch(feeds, names)
 
 
 class BoundSession(OnnxRuntimeSession):
@@ -77,7 +80,7 @@ class BoundSession(OnnxRuntimeSession):
         self._buffers: dict[str, Any] = {}
         self._run_options: Any = None
 
-    def run(self, feeds: Arrays) -> Arrays:
+    def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
         for name, array in feeds.items():
             if name not in self._buffers or tuple(self._buffers[name].shape()) != array.shape:
                 self._buffers[name] = self._buffer_like(array)
@@ -85,20 +88,21 @@ class BoundSession(OnnxRuntimeSession):
             # Bound on every call: for an input that a CPU node reads, binding is when it is copied.
             self._binding.bind_ortvalue_input(name, self._buffers[name])
         # Bound afresh, since an output's shape may change with the values.
-        for name in self._names:
+        self._binding.clear_binding_outputs()
+        for name in names:
             self._binding.bind_output(name, *self._where)
-        return self._execute(self._binding, self._run_options)
+        return self._execute(self._binding, self._run_options, names)
 
     def _buffer_like(self, array: Any) -> Any:
         from onnxruntime import OrtValue
 
         return OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._where)
 
-    def _execute(self, binding: Any, run_options: Any) -> Arrays:
+    def _execute(self, binding: Any, run_options: Any, names: Sequence[str]) -> Arrays:
         binding.synchronize_inputs()
         self._runtime.run_with_iobinding(binding, run_options)
         binding.synchronize_outputs()
-        return dict(zip(self._names, binding.copy_outputs_to_cpu(), strict=True))
+        return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
 
     def close(self) -> None:
         self._binding, self._buffers = None, {}
@@ -120,23 +124,25 @@ class CudaGraphSession(BoundSession):
         super().__init__(runtime, model, target.device)
         self._run_options = _for_graph(UNCAPTURED)
         self._graphs: dict[Any, _CapturedGraph] = {}
-        self._buckets = Buckets(model.inputs, super().run, target.precision, _on_cpu(model)) if buckets else None
+        uncaptured = functools.partial(super().fetch, names=self._names)
+        self._buckets = Buckets(model.fed_inputs, uncaptured, target.precision, _on_cpu(model)) if buckets else None
 
-    def run(self, feeds: Arrays) -> Arrays:
-        return self._buckets.run(self._replay, feeds) if self._buckets else self._replay(feeds)
+    def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
+        replay = functools.partial(self._replay, tuple(names))
+        return self._buckets.run(replay, feeds) if self._buckets else replay(feeds)
 
-    def _replay(self, feeds: Arrays) -> Arrays:
-        if (key := shapes_of(feeds)) not in self._graphs:
-            self._graphs[key] = self._prepare(feeds)
+    def _replay(self, names: Sequence[str], feeds: Arrays) -> Arrays:
+        if (key := (names, shapes_of(feeds))) not in self._graphs:
+            self._graphs[key] = self._prepare(feeds, names)
         graph = self._graphs[key]
         for name, array in feeds.items():
             graph.inputs[name].update_inplace(array)
-        return self._execute(graph.binding, graph.run_options)
+        return self._execute(graph.binding, graph.run_options, names)
 
-    def _prepare(self, feeds: Arrays) -> _CapturedGraph:
+    def _prepare(self, feeds: Arrays, names: Sequence[str]) -> _CapturedGraph:
         binding = self._runtime.io_binding()
         inputs = {name: self._buffer_like(array) for name, array in feeds.items()}
-        outputs = {name: self._buffer_like(array) for name, array in super().run(feeds).items()}
+        outputs = {name: self._buffer_like(array) for name, array in super().fetch(feeds, names).items()}
         for name, buffer in inputs.items():
             buffer.update_inplace(feeds[name])
             binding.bind_ortvalue_input(name, buffer)

@@ -33,6 +33,10 @@ class OpenVinoEngine(Engine):
         has = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         return [precision for precision in ("fp32", "fp16", "bf16", "int8") if precision.upper() in has]
 
+    def runs_processing(self, target: Target) -> bool:
+        # Its precision is one setting for the whole graph, and 16 bits cannot even count a long row's tokens.
+        return FLOAT_TYPES.get(target.precision) == "f32"
+
     def check_options(self) -> None:
         super().check_options()
         for key in self.options:

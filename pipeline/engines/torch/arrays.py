@@ -1,5 +1,6 @@
 """Between NumPy's arrays and torch's tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ def to_arrays(outputs: Tensors) -> Arrays:
         name: tensor.detach().to("cpu", host_type(tensor), copy=not tensor.is_inference()).numpy()
         for name, tensor in outputs.items()
     }
+
+
+def selected(tensors: Tensors, names: Sequence[str] | None) -> Tensors:
+    return tensors if names is None else {name: tensors[name] for name in names}
 
 
 def recast(tensors: Tensors, dtype: torch.dtype) -> Tensors:

@@ -3,14 +3,14 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from pipeline.engines.buckets import shapes_of
-from pipeline.engines.torch.arrays import host_type, to_tensor
+from pipeline.engines.torch.arrays import host_type, selected, to_tensor
 from pipeline.engines.torch.device import set_tf32
 from pipeline.errors import ConversionError, brief
 from pipeline.models.model import Arrays
@@ -61,7 +61,8 @@ class CudaRunner:
         self._idle: list[_CallerStream] = []
         self.capture_s = 0.0 if options.cuda_graphs else None
 
-    def run(self, forward: Forward, feeds: Arrays) -> Arrays:
+    def run(self, forward: Forward, feeds: Arrays, names: Sequence[str] | None) -> Arrays:
+        """The outputs of these names, or all. The others stay on the device."""
         set_tf32(self._options.tf32)
         try:
             caller = self._idle.pop()
@@ -74,6 +75,7 @@ class CudaRunner:
                     outputs = self._replay(forward, staged, caller, shapes_of(feeds))
                 else:
                     outputs = forward(self._on_device(staged))
+                outputs = selected(outputs, names)
                 # A copy that does not block goes to pinned memory, which is the caller's from here on.
                 pinned = self._options.pin_memory
                 host = {name: each.to(host_type(each)).to("cpu", non_blocking=pinned) for name, each in outputs.items()}

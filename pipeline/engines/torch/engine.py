@@ -39,6 +39,9 @@ class TorchEngine(Engine):
         # torch has deprecated its own int8.
         return ("fp32", "fp16", "bf16")
 
+    def runs_processing(self, target: Target) -> bool:
+        return target.device.type is not DeviceType.VULKAN
+
     def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
         session = self.open(model, target)
         return [session, *(session if _is_stateless(model) else self.open(model, target) for _ in range(count - 1))]

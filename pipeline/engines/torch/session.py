@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from pipeline.devices.device import DeviceType
 from pipeline.engines.base import Session, Target
 from pipeline.engines.buckets import Buckets, Call
 from pipeline.engines.placement import Placement
-from pipeline.engines.torch.arrays import HALF_TYPES, recast, to_arrays, to_tensors
+from pipeline.engines.torch.arrays import HALF_TYPES, recast, selected, to_arrays, to_tensors
 from pipeline.engines.torch.cuda import CudaOptions, CudaRunner
 from pipeline.engines.torch.device import held_bytes, release_memory, set_tf32
+from pipeline.engines.torch.processing import TorchProcessing
 from pipeline.errors import UnsupportedError
 from pipeline.models.model import Arrays, Model
 from pipeline.models.torch_module import Tensors, load_module
@@ -42,10 +43,12 @@ class TorchSession(Session):
             self._module.move_to(self._device)
         if self._dtype:
             self._module.module.to(self._dtype)
+        self._processing = TorchProcessing(model.processing).to(self._device)
         self._cuda = CudaRunner(self._device, cuda) if target.device.type is DeviceType.CUDA else None
         self._tf32 = cuda.tf32
         pads = self._cuda and cuda.cuda_graphs and cuda.buckets
-        self._buckets = Buckets(model.inputs, self._run_eagerly, target.precision, _on_cpu(model)) if pads else None
+        eagerly = self._run_eagerly
+        self._buckets = Buckets(model.fed_inputs, eagerly, target.precision, _on_cpu(model)) if pads else None
         if target.device.type is DeviceType.METAL and os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1":
             log.warning("With PYTORCH_ENABLE_MPS_FALLBACK=1, operators may run on the CPU unseen. Unset it to be sure.")
 
@@ -54,11 +57,15 @@ class TorchSession(Session):
         return self._cuda.capture_s if self._cuda else None
 
     def run(self, feeds: Arrays) -> Arrays:
-        return self._buckets.run(self._run, feeds) if self._buckets else self._run(feeds)
+        return self.fetch(feeds, None)
+
+    def fetch(self, feeds: Arrays, names: Sequence[str] | None) -> Arrays:
+        call = functools.partial(self._run, names)
+        return self._buckets.run(call, feeds) if self._buckets else call(feeds)
 
     def operators(self, feeds: Arrays) -> Placement:
         with torch.inference_mode():
-            tensors = to_tensors(feeds, self._device)
+            tensors = self._processing.before(to_tensors(feeds, self._device))
             tensors = recast(tensors, self._dtype) if self._dtype else tensors
             with _OperatorRecorder() as seen:
                 self._module(tensors)
@@ -75,17 +82,17 @@ class TorchSession(Session):
             self._cuda.close()
         release_memory(self._device)
 
-    def _run(self, feeds: Arrays) -> Arrays:
+    def _run(self, names: Sequence[str] | None, feeds: Arrays) -> Arrays:
         with torch.inference_mode():
             if self._cuda:
-                return self._cuda.run(self._forward, feeds)
+                return self._cuda.run(self._forward, feeds, names)
             if self._device.type != "mps":
-                return to_arrays(self._forward(to_tensors(feeds, self._device)))
+                return to_arrays(selected(self._forward(to_tensors(feeds, self._device)), names))
             with _ONE_METAL_CALLER:
                 outputs = self._forward(to_tensors(feeds, self._device))
                 # The copy below waits only for the work that the outputs depend on.
                 torch.mps.synchronize()
-                return to_arrays(outputs)
+                return to_arrays(selected(outputs, names))
 
     def _run_eagerly(self, feeds: Arrays) -> Arrays:
         set_tf32(self._tf32)
@@ -93,8 +100,9 @@ class TorchSession(Session):
             return to_arrays(self._forward(to_tensors(feeds, self._device), self._module))
 
     def _forward(self, tensors: Tensors, call: Callable[[Tensors], Tensors] | None = None) -> Tensors:
-        call = call or self._call
-        return recast(call(recast(tensors, self._dtype)), torch.float32) if self._dtype else call(tensors)
+        call, tensors = call or self._call, self._processing.before(tensors)
+        outputs = recast(call(recast(tensors, self._dtype)), torch.float32) if self._dtype else call(tensors)
+        return self._processing.after(tensors, outputs)
 
     def _call(self, tensors: Tensors) -> Tensors:
         return self._module(tensors)

@@ -25,6 +25,9 @@ class XlaEngine(Engine):
     def precisions(self, device: Device) -> Sequence[str]:
         return ("fp32", "bf16") if device.type is DeviceType.TPU else ("fp32", "fp16", "bf16")
 
+    def runs_processing(self, target: Target) -> bool:
+        return True
+
     def version(self) -> str:
         return f"{importlib.metadata.version('jax')} (torchax {super().version()})"
 

@@ -3,7 +3,9 @@
 import re
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from pipeline.engines.base import Session, Target
 from pipeline.engines.buckets import Buckets, shapes_of
 from pipeline.engines.placement import Placement
 from pipeline.engines.torch.arrays import HALF_TYPES, recast, to_arrays, to_tensors
+from pipeline.engines.torch.processing import TorchProcessing
 from pipeline.errors import ConversionError, RunError, brief
 from pipeline.models.model import Arrays, Model
 from pipeline.models.torch_module import Tensors, TorchModule, load_module
@@ -27,21 +30,23 @@ NOT_WORK = ("constant", "return")
 
 
 class _Traceable(torch.nn.Module):
-    def __init__(self, module: TorchModule, dtype: torch.dtype | None) -> None:
+    def __init__(self, module: TorchModule, dtype: torch.dtype | None, processing: TorchProcessing) -> None:
         super().__init__()
         # torchax cannot trace a weight that is worked out at each call, as wav2vec 2.0's weight norm is.
         for layer in list(filter(parametrize.is_parametrized, module.module.modules())):
             for name in list(layer.parametrizations):  # type: ignore[arg-type]
                 parametrize.remove_parametrizations(layer, name)
         self.inner = module.module.to(dtype) if dtype else module.module
-        self._call, self._dtype = module, dtype
+        self._call, self._dtype, self.processing = module, dtype, processing
         #: The outputs' names in their own order, since JAX sorts a mapping by its keys.
         self.names: list[str] = []
 
     def forward(self, tensors: Tensors) -> Tensors:
+        tensors = self.processing.before(tensors)
         outputs = self._call(recast(tensors, self._dtype) if self._dtype else tensors)
+        outputs = self.processing.after(tensors, recast(outputs, torch.float32) if self._dtype else outputs)
         self.names = list(outputs)
-        return recast(outputs, torch.float32) if self._dtype else outputs
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class XlaSession(Session):
         torch.set_num_threads(target.threads)
         module, self.device = load_module(model), device
         dtype = HALF_TYPES.get(target.precision) if target.precision != model.precision else None
-        self._module = _Traceable(module, dtype)
+        self._module = _Traceable(module, dtype, TorchProcessing(model.processing))
         with _ONE_TRACE, jax.default_device(device):
             weights, function = torchax.extract_jax(self._module)
         self._weights = jax.block_until_ready(jax.device_put(weights, device))
@@ -68,11 +73,15 @@ class XlaSession(Session):
         self._products = "highest" if target.precision == "fp32" else "default"
         self._programs: dict[Any, _Program] = {}
         self._types: dict[str, np.dtype[Any]] = {}
-        self._buckets = Buckets(model.inputs, self._run_in_torch, target.precision) if buckets else None
+        self._buckets = Buckets(model.fed_inputs, self._run_in_torch, target.precision) if buckets else None
         self.compile_s = 0.0
 
     def run(self, feeds: Arrays) -> Arrays:
-        return self._buckets.run(self._run, feeds) if self._buckets else self._run(feeds)
+        return self.fetch(feeds, None)
+
+    def fetch(self, feeds: Arrays, names: Sequence[str] | None) -> Arrays:
+        call = partial(self._run, names)
+        return self._buckets.run(call, feeds) if self._buckets else call(feeds)
 
     def operators(self, feeds: Arrays) -> Placement:
         """The compiled program's operators. XLA has no CPU fallback: a program runs whole on its device."""
@@ -91,12 +100,12 @@ class XlaSession(Session):
             vars(self).pop(name, None)
         self._programs, self._buckets = {}, None
 
-    def _run(self, feeds: Arrays) -> Arrays:
+    def _run(self, names: Sequence[str] | None, feeds: Arrays) -> Arrays:
         narrow = {name: _in_32_bits(name, array) for name, array in feeds.items()}
         program = self._programs.get(key := shapes_of(narrow)) or self._compile(key, feeds, narrow)
         # The call only queues the work. Reading each output waits for it.
         outputs = program.compiled(self._weights, narrow)
-        return {name: np.array(outputs[name], self._types.get(name)) for name in program.names}
+        return {name: np.array(outputs[name], self._types.get(name)) for name in names or program.names}
 
     def _compile(self, key: Any, feeds: Arrays, narrow: Arrays) -> _Program:
         with _ONE_TRACE:

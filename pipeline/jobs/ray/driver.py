@@ -103,7 +103,7 @@ def _cores_per_stream(plan: JobPlan) -> int:
 
 
 def worker_plan_for(plan: JobPlan, pool: Pool) -> WorkerPlan:
-    build = plan.build
+    build = plan.build.as_one_model()
     # Ray shows a worker only the GPU that it reserved.
     target = replace(build.target, device=replace(build.target.device, index=0), threads=pool.cores_each)
     shared = {part.name: getattr(plan, part.name) for part in fields(PredictorPlan)}
