@@ -46,7 +46,6 @@ def with_processing(build: Build, settings: BuildSettings, gate: Callable[[], Ga
         raise
     except PipelineError as error:
         # If the model itself is at fault, that shows again without the processing.
-        import os
 
         log.debug("The processing stays on the host.", exc_info=True)
         return replace(build, notes={**build.notes, "processing": {"on_device": [], "reason": brief(error)}})
