@@ -44,6 +44,10 @@ class DiskFullError(RunError):
     """A disk or a quota has no room left."""
 
 
+class NoMemoryError(RunError):
+    """A call needed more memory than its device had free."""
+
+
 class ConversionError(RunError):
     """The model could not be turned into the engine's format."""
 

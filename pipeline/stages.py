@@ -6,12 +6,13 @@ from dataclasses import asdict
 from functools import partial
 from typing import cast
 
+from pipeline.build.build import Build
 from pipeline.build.builder import prove_it_opens
 from pipeline.build.inputs import InputHints
 from pipeline.config.endpoint import is_endpoint
 from pipeline.config.targets import instantiate
 from pipeline.devices.cpu import usable_cores
-from pipeline.devices.device import DeviceType
+from pipeline.devices.device import Device, DeviceType
 from pipeline.devices.nvidia import TF32_OVERRIDE
 from pipeline.files import user_path
 from pipeline.jobs.base import Job
@@ -19,6 +20,7 @@ from pipeline.models.layout import ADAPTER_CONFIG
 from pipeline.models.model import Format
 from pipeline.models.own_code import keep_own_code
 from pipeline.models.reader import with_optional_inputs, with_side_files, with_task_files
+from pipeline.predictor.cards import on_all_cards
 from pipeline.predictor.context import RunContext
 from pipeline.predictor.exported import exported_build, exported_reference, exported_task
 from pipeline.predictor.reference import check_reference
@@ -84,11 +86,18 @@ def build(context: RunContext, reference: bool = True) -> None:
     earlier = {"earlier_int8": context.job.earlier_int8(context), "has_saved_rows": context.job.saved_rows(context)}
     builder = builder_for(context, context.hints, **earlier, **task.build_settings())
     builder.with_samples(lambda: context.samples, context.data is not None)
-    if model.frozen and not is_endpoint(context.config.engine):
+    is_exported = model.frozen and not is_endpoint(context.config.engine)
+
+    def build_on(device: Device) -> Build:
+        return exported_build(context, device.index) if is_exported else builder.use_device(device).build(model)
+
+    if is_exported:
         built = exported_build(context)
     else:
         builder.with_processing(*context.processing())
         built = builder.with_graphs(task.kind, task.graphs(model)).build(model)
+    if not built.engine.is_remote:
+        built = on_all_cards(context, built, build_on)
     context.build = built = task.for_build(built)
     if built.engine.is_remote:
         from pipeline.predictor.server import meet_server
@@ -105,6 +114,7 @@ def _check_build(context: RunContext, reference: bool) -> None:
     prove_it_opens(built)
     record.device.update(resolved=str(target.device), name=built.device.name, reason=built.device.reason)
     record.device.update({key: value for key, value in asdict(built.device.facts).items() if value is not None})
+    record.device.update({"count": len(built.devices)} if built.other_devices else {})
     record.engine.update(name=built.engine.name, version=built.engine.version(), reason=built.engine_reason)
     record.engine.update(precision=target.precision, threads=target.threads, **built.limits())
     if built.operators:

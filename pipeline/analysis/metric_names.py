@@ -22,7 +22,7 @@ OF_A_BENCHMARK = (
 OF_PREDICT = (
     *(f"{work}_s" for work in ("predict", "compute", "match", "read", "preprocess", "infer", "write")),
     *(f"rows_{kind}" for kind in ("computed", "resumed", "reused", "repeated", "truncated", "unfinished")),
-    *("output_tokens", "phonemes_missing", "requests_retried"),
+    *("output_tokens", "phonemes_missing", "requests_retried", "device_busy"),
     *("parts", "nodes", "workers", "cluster_start_s", "first_result_s", "worker_min_per_s", "worker_max_per_s"),
 )
 OF_ANY_JOB = (

@@ -1,13 +1,14 @@
 """A finished build: everything a fresh process needs to open the graph, with no conversion left to do."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity, Quality
 from pipeline.build.processing.graph import ProcessedGraph
-from pipeline.devices.device import DeviceType
+from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Session, Target
 from pipeline.engines.choice import DeviceChoice
 from pipeline.engines.placement import Placement
@@ -35,6 +36,8 @@ class Build:
     parts: Mapping[str, "Build"] = field(default_factory=dict)
     #: `model` with its task's pixel scaling and postprocessing. That changes no answer, so it is not in `identity`.
     processed: Model | None = None
+    #: Further devices of the target's kind, among which the streams are dealt.
+    other_devices: tuple[Device, ...] = ()
 
     @property
     def opened_model(self) -> Model:
@@ -44,7 +47,9 @@ class Build:
 
     def as_one_model(self) -> Self:
         """For an export or a worker, which then need only the files of the model that is opened."""
-        return replace(self, model=replace(self.opened_model, sha256=self.model.sha256), processed=None)
+        return replace(
+            self, model=replace(self.opened_model, sha256=self.model.sha256), processed=None, other_devices=()
+        )
 
     def as_fed(self, feeds: Arrays) -> Arrays:
         """The inputs as they cross to the device, where pixels may be the nearest bytes."""
@@ -85,6 +90,28 @@ class Build:
         return graphs
 
     @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.target.device, *self.other_devices
+
+    def open_on_devices(self, count: int) -> list[Graph]:
+        """`open_streams`, with the streams dealt in turn to all of the build's devices."""
+        if len(devices := self.devices[:count]) == 1:
+            return self.open_streams(count)
+        threads, graphs = self._share(count).threads, list[Graph]()
+        with ExitStack() as on_failure:
+            for at, device in enumerate(devices):
+                own = len(range(at, count, len(devices)))
+                # An engine that splits the CPU has one pool of threads for all its parts.
+                target = replace(
+                    self.target, device=device, threads=threads * own if self.is_accelerated else self.target.threads
+                )
+                graphs += map(on_failure.enter_context, replace(self, target=target).open_streams(own))
+            on_failure.pop_all()
+        for graph in graphs:
+            graph.threads = threads
+        return graphs
+
+    @property
     def is_accelerated(self) -> bool:
         return self.target.device.type is not DeviceType.CPU
 
@@ -97,11 +124,12 @@ class Build:
         return replace(part, target=replace(self.target, precision=part.target.precision))
 
     def _share(self, streams: int) -> Target:
-        if self.target.threads % streams:
+        # On an accelerator the threads only feed it, so no share of them has to be exact.
+        if self.target.threads % streams and not (self.is_accelerated or self.other_devices):
             raise RequestError(
                 f"{self.target.threads} threads do not divide among {streams} streams. Set threads to a multiple."
             )
-        return replace(self.target, threads=self.target.threads // streams)
+        return replace(self.target, threads=max(1, self.target.threads // streams))
 
     def _graph(self, session: Session, target: Target, metadata: Any = None) -> Graph:
         settings = session, self.inputs, target, self.engine.name, metadata, self.operators, self._indices()

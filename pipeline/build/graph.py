@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from pipeline.build.inputs import InputHints, batch_size_of, numpy_dtype, synthetic_inputs
 from pipeline.devices.device import Device
 from pipeline.engines.base import Session, Target
+from pipeline.engines.memory import ran_out_of_memory
 from pipeline.engines.placement import Placement
-from pipeline.errors import PipelineError, RequestError, RunError, brief, suggest
+from pipeline.errors import NoMemoryError, PipelineError, RequestError, RunError, brief, suggest
 from pipeline.models.model import BATCH, Arrays, TensorSpec
 from pipeline.models.processing import PixelScaling
 
@@ -169,7 +170,8 @@ class Graph:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(value))}" for name, value in feeds.items())
-            raise RunError(f"{self.engine} failed on {shapes}: {type(error).__name__}: {brief(error)}.") from error
+            kind = NoMemoryError if ran_out_of_memory(error) else RunError
+            raise kind(f"{self.engine} failed on {shapes}: {type(error).__name__}: {brief(error)}.") from error
 
 
 class CallSession(Session):
@@ -184,7 +186,7 @@ class CallSession(Session):
 
 def total_compile_s(graphs: Sequence[Graph]) -> float | None:
     """Seconds spent compiling, with a session that streams share counted once."""
-    spent = {id(graph._session): graph.compile_s for graph in graphs if graph.compile_s is not None}
+    spent = {id(graph._session or graph): graph.compile_s for graph in graphs if graph.compile_s is not None}
     return sum(spent.values()) if spent else None
 
 

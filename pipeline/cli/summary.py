@@ -21,6 +21,8 @@ from pipeline.records.steps import seconds_of
 #: The most rows that a table prints. A longer table is cut on the terminal, and whole in the files.
 MOST_ROWS = 40
 WORK = ("match", "read", "preprocess", "infer", "write")
+#: From this share of time in the model, a faster host would gain a quarter at most.
+DEVICE_BOUND = 0.8
 ROW_KINDS = ("reused", "repeated", "failed", "truncated", "unfinished", "resumed")
 
 
@@ -134,6 +136,8 @@ def _print_details(record: RunRecord) -> None:
         kinds = [work for work in WORK if f"{work}_s" in metrics]
         split = ", ".join(f"{work} {metrics[f'{work}_s']:.2f} s" for work in kinds)
         say(f"Work, summed over threads: {split}; {metrics.predict_s:.2f} s on the clock")
+        if "device_busy" in metrics:
+            say(_limit(metrics))
         _print_output(record)
     if "timed_row_numbers" in record.data:
         _print_timed_rows(record)
@@ -148,6 +152,14 @@ def _print_details(record: RunRecord) -> None:
         _print_server(record)
     else:
         _print_device(record)
+
+
+def _limit(metrics: Section) -> str:
+    busy = f"calls of the model filled {metrics.device_busy:.0%} of the time"
+    if metrics.device_busy >= DEVICE_BOUND:
+        return f"Limit: the device; {busy}"
+    most = max((work for work in WORK if work != "infer"), key=lambda work: metrics[f"{work}_s"])
+    return f"Limit: the host, where most time went to {most}; {busy}"
 
 
 def _print_server(record: RunRecord) -> None:
@@ -210,7 +222,8 @@ def _print_workers(record: RunRecord) -> None:
 
 def _print_device(record: RunRecord) -> None:
     device, engine = record.device, record.engine
-    facts = ["in software"] if device.get("software") else []
+    facts = [f"one of {device['count']} that share the streams"] if "count" in device else []
+    facts += ["in software"] if device.get("software") else []
     facts += [f"driver {device.driver}"] if "driver" in device else []
     facts += [f"TF32 {'on' if engine.tf32 else 'off'}"] if "tf32" in engine else []
     if not device.get("resolved", "cpu").startswith("cpu"):

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.data.ahead import one_ahead
 from pipeline.data.arrays import is_list, is_text, to_numpy
 from pipeline.data.rows import Rows
 from pipeline.data.spreadsheets import as_text_cell
@@ -43,14 +45,14 @@ def writer_for(path: Path) -> Callable[[Path, Output], None]:
 def _parquet(path: Path, output: Output) -> None:
     from pyarrow.parquet import ParquetWriter
 
-    tables = output.tables()
-    first = next(tables)
-    # Looking for repeats among floats costs more than writing them.
-    repeating = [field.name for field in first.schema if is_text(field.type)]
-    with path.open("wb") as file, ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+    with closing(one_ahead(output.tables())) as tables:
+        first = next(tables)
+        # Looking for repeats among floats costs more than writing them.
+        repeating = [field.name for field in first.schema if is_text(field.type)]
+        with path.open("wb") as file, ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
 
 
 def _json_lines(path: Path, output: Output) -> None:

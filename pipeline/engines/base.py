@@ -22,6 +22,8 @@ from pipeline.speech.whisper import Whisper
 
 #: In a record, what a server does not say of itself.
 UNKNOWN = "unknown"
+#: In weights: about 1 GB at fp32.
+SMALL_MODEL = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Target:
     threads: int
     #: Whether idle threads may spin. It cuts latency, and starves any other work in the process.
     spin: bool = True
+
+
+def overlapping_streams(model: Model, target: Target) -> int:
+    """Two on CUDA, so that one batch is copied while another is computed, if the card surely has room for both."""
+    return 2 if target.device.type is DeviceType.CUDA and target.threads > 1 and model.weights < SMALL_MODEL else 1
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Decoder(ABC):
     placement: Mapping[str, int] = {}
     #: On an accelerator, what runs there and what does not, if the runtime tells.
     operators: Placement | None = None
+    #: Seconds spent capturing CUDA graphs so far, for an engine that does.
+    compile_s: float | None = None
 
     @abstractmethod
     def stream(self, request: Request) -> Steps:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.engines.likelihood import Ids, Logits
+from pipeline.engines.memory import ran_out_of_memory
 from pipeline.engines.slots import Feed, Slots
 from pipeline.errors import brief
-from pipeline.generation.options import likeliest
+from pipeline.generation.options import Draw, likeliest
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Row:
     choose: Callable[[Logits], int] | None = None
     #: Whether it may start from what other rows have computed. A benchmark's rows may not.
     reuses: bool = True
+    #: If `choose` only samples: its draw, given the number of tokens made.
+    draw: Callable[[int], Draw] | None = None
     #: It was in a step that failed.
     runs_alone: bool = field(default=False, init=False)
 
@@ -68,6 +71,10 @@ class RunningBatch:
         self._cache, self._length = cache, 0
         self._slots: list[_Slot] = []
         self._waiting: deque[Row] = deque()
+        #: The steps since the last that read a prompt.
+        self._decoding_for = 0
+        #: After a step ran out of memory, the most rows until the batch is empty or a row fails alone.
+        self._fitting: int | None = None
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self.running)
@@ -77,6 +84,8 @@ class RunningBatch:
         return [slot.row for slot in self._slots if slot.row]
 
     def add(self, row: Row) -> None:
+        if self._fitting and not len(self):
+            self._fitting = None
         self._waiting.append(row)
 
     def remove(self, row: Row) -> None:
@@ -104,6 +113,7 @@ class RunningBatch:
             outputs = iter(self._cache.forward(feeds))
         except Exception as error:
             return self._after_failure(rows, error)
+        self._decoding_for = 0 if any(len(feed.tokens) > 1 for feed in feeds) else self._decoding_for + 1
         made: dict[Row, int | Exception | None] = {}
         for slot, feed in zip(seated, feeds, strict=True):
             row = slot.row
@@ -116,6 +126,8 @@ class RunningBatch:
         """Take the waiting rows that there is room for, in the cache and in this step."""
         rows, joining = self.running, list[Row]()
         unread = {slot.row: slot.row.length - len(slot.held) for slot in self._slots if slot.row and not slot.is_sound}
+        if rows and not unread and self._decoding_for < self._cache.steps_between_joins:
+            return []
         while self._waiting and sum(unread.values()) < self._cache.prefill_tokens:
             together = [*rows, *joining, row := self._waiting[0]]
             if len(together) > (1 if together[0].runs_alone or row.runs_alone else self._most_beside(together)):
@@ -136,7 +148,7 @@ class RunningBatch:
         """The most slots that are allowed beside these rows, and the length that they need."""
         step = self._cache.length_step
         length = -(-max(row.room for row in rows) // step) * step
-        return max(1, min(self.most_rows, self.budget // length)), length
+        return max(1, min(self._fitting or self.most_rows, self.most_rows, self.budget // length)), length
 
     def _make_room(self, rows: list[Row]) -> bool:
         """False if the cache had to be emptied, and so no row has a slot."""
@@ -187,7 +199,8 @@ class RunningBatch:
             start = len(slot.held)
             end = min(row.length, start + max(1, left))
             left -= end - start if row.length - start > 1 else 0
-            feeds[at] = Feed(row.tokens[start:end].tolist(), start, end == row.length, row.choose is None)
+            draw = row.draw(row.length - len(row.prompt)) if row.draw else None
+            feeds[at] = Feed(row.tokens[start:end].tolist(), start, end == row.length, row.choose is None, draw)
         return [feeds[at] for at in range(len(seated))]
 
     def _choose(self, slot: _Slot, row: Row, output: Logits | int) -> int | Exception:
@@ -200,13 +213,18 @@ class RunningBatch:
         return token
 
     def _after_failure(self, rows: list[Row], error: Exception) -> dict[Row, int | Exception | None]:
-        """Nothing is known of the cache now. Each row goes on alone, which leaves the error to the one at fault."""
+        """Nothing is known of the cache now. The rows go on in smaller steps, which leaves the error to its cause."""
         self._slots, self._length = [], 0
         if len(rows) == 1:
+            self._fitting = None
             return {rows[0]: error}
-        log.warning("A step of %d rows failed, so each goes on alone: %s", len(rows), brief(error))
-        for row in rows:
-            row.runs_alone = True
+        if ran_out_of_memory(error):
+            self._fitting = len(rows) // 2
+            log.warning("A step of %d rows ran out of memory, so %d run at a time.", len(rows), self._fitting)
+        else:
+            log.warning("A step of %d rows failed, so each goes on alone: %s", len(rows), brief(error))
+            for row in rows:
+                row.runs_alone = True
         self._waiting.extendleft(reversed(rows))
         return {}
 

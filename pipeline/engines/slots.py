@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.engines.likelihood import Ids, Logits
+from pipeline.generation.options import Draw
 
 
 class Feed(NamedTuple):
@@ -21,6 +22,8 @@ class Feed(NamedTuple):
     wants_logits: bool
     #: Whether that token is simply the likeliest.
     is_greedy: bool
+    #: If that token is sampled from the logits as they are: how.
+    draw: Draw | None = None
 
 
 class Slots(ABC):
@@ -30,6 +33,8 @@ class Slots(ABC):
     length_step = 64
     #: The most prompt tokens in a step. The rows that are decoding wait for them.
     prefill_tokens = 512
+    #: Where a step with a prompt in it is much slower than one without: how many of those new rows wait for.
+    steps_between_joins = 0
 
     def can_keep(self, count: int) -> bool:
         """Whether `resize` to so many slots can keep anything. If not, the rows in flight are read again."""
@@ -52,5 +57,6 @@ class Slots(ABC):
         """Add `feeds[i]` to slot i. The slots after the last feed keep what they hold.
 
         Returns the last token's logits for each feed that wants them, valid until the next call. For a greedy feed
-        it may return the likeliest token instead, if that token's score is finite.
+        it may return the likeliest token instead, if that token's score is finite. So it may for a feed with a `draw`,
+        if it does so for all of them.
         """

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,10 +66,7 @@ class Options:
 
     def chooser(self, numbers: Sequence[int]) -> Choose | None:
         """A sampler. Each row draws from the seed and its own number, so no batch, engine or resume alters it."""
-        if not self.temperature:
-            return None
-        generators = [np.random.default_rng([self.seed, number]) for number in numbers]
-        return lambda row, logits: self._draw(logits, generators[row].random())
+        return Sampler(self, numbers) if self.temperature else None
 
     def _draw(self, logits: NDArray[np.float32], uniform: float) -> int:
         """Sample a token by temperature, then top-k, then top-p, which is transformers' order."""
@@ -83,3 +81,36 @@ class Options:
             weights[weights < ordered[np.searchsorted(running, self.top_p * running[-1])]] = 0
         running = np.cumsum(weights)
         return int(np.searchsorted(running, uniform * running[-1], side="right"))
+
+
+class Draw(NamedTuple):
+    """All that decides one sampled token but the logits."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    uniform: float
+
+
+class Sampler:
+    """A `Choose` whose random numbers are known beforehand, so that an engine can sample on its device."""
+
+    def __init__(self, options: Options, numbers: Sequence[int]) -> None:
+        self._options = options
+        self._generators = [np.random.default_rng([options.seed, number]) for number in numbers]
+        self._uniforms, self._made = [list[float]() for _ in numbers], [0] * len(numbers)
+
+    def __call__(self, row: int, logits: NDArray[np.float32]) -> int:
+        self._made[row] += 1
+        return self._options._draw(logits, self.draw(row, self._made[row] - 1).uniform)
+
+    def draw(self, row: int, made: int) -> Draw:
+        """For the row's next token, once it has `made` so many."""
+        options, uniforms = self._options, self._uniforms[row]
+        uniforms += (self._generators[row].random() for _ in range(made + 1 - len(uniforms)))
+        return Draw(options.temperature, options.top_k, 1 if options.top_p is None else options.top_p, uniforms[made])
+
+
+def draws_of(choose: Choose | None, row: int) -> Callable[[int], Draw] | None:
+    """The row's draws, if sampling is all that `choose` does."""
+    return partial(choose.draw, row) if isinstance(choose, Sampler) else None

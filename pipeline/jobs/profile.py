@@ -35,7 +35,7 @@ def check_profile(context: RunContext, profile: bool) -> None:
 def add_profile(context: RunContext, batches: Sequence[Arrays]) -> None:
     """Profile one stream, with as many threads as each of the run's had."""
     build = context.build
-    threads = build.target.threads // context.record.engine.streams
+    threads = build.target.threads // context.record.engine.streams or 1
     build = replace(build, target=replace(build.target, threads=threads))
     # A name that starts with a colon is the task's own, and no input of the graph.
     tensors = [{name: x for name, x in feeds.items() if not name.startswith(":")} for feeds in batches]

@@ -131,10 +131,10 @@ class TimedProcess:
 
 @contextmanager
 def opened(build: Build, streams: int, workload: Workload, first: Arrays) -> Iterator[TimedProcess]:
-    clock, meter = time.perf_counter_ns, DeviceMeter(build.target.device)
+    clock, meter = time.perf_counter_ns, DeviceMeter(*build.devices)
     with ExitStack() as stack:
         start = clock()
-        graphs = [stack.enter_context(graph) for graph in build.open_streams(streams)]
+        graphs = [stack.enter_context(graph) for graph in build.open_on_devices(streams)]
         ready = clock()
         outputs = workload.checked_call(graphs[0], first)
         process = TimedProcess(graphs, meter, ready - start, clock() - ready, workload.answers(outputs))

@@ -12,7 +12,7 @@ import psutil
 
 from pipeline.build.graph import Graph
 from pipeline.devices.device import Device, DeviceType
-from pipeline.devices.nvidia import card_at
+from pipeline.devices.nvidia import Card, card_at
 
 #: How the warning about other work begins.
 BUSY = "The machine was busy"
@@ -70,11 +70,11 @@ class OtherWork:
 
 
 class DeviceMeter:
-    """Meters a device over `with` blocks, and samples nothing inside one. Make it before the model is opened."""
+    """Meters devices over `with` blocks, and samples nothing inside one. Make it before the model is opened."""
 
-    def __init__(self, device: Device) -> None:
-        self._card = card_at(device.index) if device.type is DeviceType.CUDA else None
-        self._used_before = self._card.used_bytes() if self._card else None
+    def __init__(self, *devices: Device) -> None:
+        found = (card_at(device.index) for device in devices if device.type is DeviceType.CUDA)
+        self._used_before = [(card, card.used_bytes()) for card in found if card]
         self._windows: list[int | None] = []
 
     def __enter__(self) -> None:
@@ -86,19 +86,20 @@ class DeviceMeter:
         self._windows.append((after or 0) - (before or 0) if is_readable else None)
 
     def energy_mj(self) -> float | None:
-        """The whole card's energy, idle power included. None unless every window was long enough to read."""
+        """The energy of the whole cards, idle power included. None unless every window was long enough to read."""
         return None if None in self._windows else sum(filter(None, self._windows)) or None
 
     def peak_mb(self, graphs: Sequence[Graph]) -> float | None:
-        """The peak device memory. Every runtime keeps what it has once taken, so that is what it holds at the end."""
-        held = self._from_the_driver() or max(filter(None, (graph.device_bytes() for graph in graphs)), default=None)
+        """The fullest device's peak. A runtime keeps what it has once taken, so that is what it holds at the end."""
+        by_driver = [_held_on(card, before) for card, before in self._used_before]
+        held = max(filter(None, by_driver if any(by_driver) else (graph.device_bytes() for graph in graphs)), default=0)
         return held / 2**20 if held else None
 
-    def _from_the_driver(self) -> int | None:
-        if self._card is None:
-            return None
-        used, before = self._card.used_bytes(), self._used_before
-        return self._card.own_bytes() or (None if used is None or before is None else max(0, used - before))
-
     def _read(self) -> tuple[float, int | None]:
-        return time.perf_counter(), self._card.energy_mj() if self._card else None
+        each = [card.energy_mj() for card, _ in self._used_before]
+        return time.perf_counter(), sum(filter(None, each)) if each and None not in each else None
+
+
+def _held_on(card: Card, before: int | None) -> int | None:
+    used = card.used_bytes()
+    return card.own_bytes() or (None if used is None or before is None else max(0, used - before))

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ import pyarrow as pa
 from pipeline.build.decoder.in_flight import Entry
 from pipeline.data.arrays import text_column, to_arrow
 from pipeline.data.rows import Rows, plain_name
-from pipeline.errors import ConversionError, RunError, UnsupportedError
+from pipeline.errors import ConversionError, NoMemoryError, RunError, UnsupportedError
 from pipeline.models.model import Arrays
 from pipeline.predictor.merging import Batch, Origin
+from pipeline.predictor.room import Room
 from pipeline.predictor.streams import Streams
 from pipeline.tasks.base import TRUNCATED, RowError, Task
 from pipeline.tasks.batches import Encoded, Positions, filled
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 INDEPENDENT_WITHIN = 0.1
 #: A row's position in its window, and why it failed. The colon keeps them apart from a graph's output names.
 ROW, ERROR = ":row", ":error"
+NOT_THE_ROWS_FAULT = (
+    "As much has fitted before, so something else holds the memory now. Free it, or set streams=1, and run this again."
+)
 
 
 class Stopwatch:
@@ -68,6 +72,7 @@ class BatchRunner:
     fixed_rows: int | None
     scorer: Scorer | None
     watch: Stopwatch
+    room: Room = field(default_factory=Room)
     is_checked: bool = False
     has_warned_of_nan: bool = False
 
@@ -82,16 +87,29 @@ class BatchRunner:
         return self.streams.answer(Batch(self.task, feeds))
 
     def run(self, encoded: Encoded, positions: Positions, rows: Rows | None = None) -> list[pa.Table]:
-        """The batch's results. One that fails is halved until the rows at fault stand alone.
+        """The batch's results. One that fails is halved until it fits in memory, or the rows at fault stand alone.
 
         Given the `rows` that were encoded, it may run together with other callers' batches.
         """
+        count, size = len(positions), len(positions) * max(1, int(encoded.costs[positions].max()))
         try:
-            return [self._run_whole(encoded, positions, rows)]
+            if count == 1 or self.room.may_hold(size):
+                table = self._run_whole(encoded, positions, rows)
+                self.room.note_tried(count)
+                self.room.note_ran(size)
+                return [table]
         except ConversionError:
             raise
+        except NoMemoryError as error:
+            if count > 1:
+                self.room.note_too_large(size, count)
+            elif self.room.has_held(size):
+                raise NoMemoryError(f"{error} {NOT_THE_ROWS_FAULT}") from error
+            else:
+                return [failures({int(positions[0]): str(error).rstrip(".")})]
         except (RowError, RunError) as error:
-            if len(positions) == 1:
+            self.room.note_tried(count)
+            if count == 1:
                 return [failures({int(positions[0]): str(error).rstrip(".")})]
         return [table for half in np.array_split(positions, 2) for table in self.run(encoded, half)]
 

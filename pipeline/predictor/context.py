@@ -1,12 +1,12 @@
 """What a stage is given."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pipeline.build.build import Build
 from pipeline.build.inputs import InputHints, batch_size_of, complete_specs, fixed_batch_of
@@ -19,6 +19,7 @@ from pipeline.errors import RequestError, UnsupportedError
 from pipeline.files import user_path
 from pipeline.models.model import Model
 from pipeline.models.processing import PixelScaling, Postprocess
+from pipeline.predictor.growth import grown
 from pipeline.predictor.predictor import answer_with
 from pipeline.process.child import wait_for_quiet
 from pipeline.records.run import RunRecord, Section, sections
@@ -153,7 +154,9 @@ class RunContext:
     def batching(self) -> Batching:
         """How the task cuts rows into batches for this build."""
         device, fixed = self.build.target.device, fixed_batch_of(self.build.inputs)
-        return self.task.batching(self.model.weights, device, self.number("batch_size"), fixed)
+        usual = self.task.batching(self.model.weights, device, self.number("batch_size"), fixed)
+        has_rows = self.build.is_accelerated and self.data and isinstance(self.samples, TaskSamples)
+        return grown(usual, self.build, cast(TaskSamples, self.samples)) if has_rows else usual
 
     def streams_for(self, rows: int) -> int:
         """The streams on which to predict so many rows: those asked for, else as many as the rows keep busy."""
@@ -181,9 +184,11 @@ class RunContext:
         wait_for_quiet(seconds)
 
 
-def context_with(part: str, config: dict[str, Any], for_callers_rows: bool = False) -> RunContext:
+def context_with(
+    part: str, config: dict[str, Any], for_callers_rows: bool = False, overrides: Sequence[str] = ()
+) -> RunContext:
     """Run the config's stages, with no job, until the context has its `model` or its `build`."""
-    context, job = RunContext(sections(config), RunRecord()), JobHooks()
+    context, job = RunContext(sections(config), RunRecord(overrides=list(overrides))), JobHooks()
     job.exact_batches = not for_callers_rows and context.job.exact_batches
     job.rows_come_later = for_callers_rows
     job.takes_any_graph, context.job = True, job

@@ -1,5 +1,6 @@
 """Rows that join a language model's running batch, with each one's results handed back as it ends."""
 
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import NamedTuple, TypeVar
@@ -50,8 +51,10 @@ def as_rows_end(
                     yield window, [part]
             if not pending:
                 break
-            with runner.watch("infer"):
-                wait([entry.future for entry in pending], return_when=FIRST_COMPLETED)
+            start = time.perf_counter()
+            wait([entry.future for entry in pending], return_when=FIRST_COMPLETED)
+            for _ in runner.streams.graphs[: len(pending)]:
+                runner.watch.add("infer", start)
             for entry in [entry for entry in pending if entry.future.done()]:
                 order, (window, part) = list(pending), pending[entry]
                 table = runner.results_of(entry, part.encoded, part.positions)

@@ -53,7 +53,7 @@ def exported_task(context: RunContext, found: Model) -> tuple[Any, Model]:
     return task, replace(stored.model, name=found.name, source=found.source, revision=found.revision)
 
 
-def exported_build(context: RunContext) -> Build:
+def exported_build(context: RunContext, index: int | None = None) -> Build:
     """The export's build, once the request is known to be for it and its examples have passed here."""
     model, config = context.model, context.config
     assert model.frozen
@@ -70,7 +70,8 @@ def exported_build(context: RunContext) -> Build:
     for key, limit in config.parity.items():
         if limit not in (getattr(ParityConfig, key), own := getattr(stored.limits, key)):
             raise _fixed(model, f"parity.{key}={limit}", f"parity.{key}={own}")
-    build = stored.build_here(context.number("threads") or usable_cores(), None if is_free else request.index)
+    index = index or (None if is_free else request.index)
+    build = stored.build_here(context.number("threads") or usable_cores(), index)
 
     def check() -> None:
         with build.open() as graph:

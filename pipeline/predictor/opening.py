@@ -27,7 +27,7 @@ def built_context(overrides: Settings, config_dir: PathLike | None, config_name:
         config = composer.config(given)
     sys.path += [path for path in composer.import_paths if path not in sys.path]
     try:
-        return context_with("build", config, for_callers_rows=True)
+        return context_with("build", config, for_callers_rows=True, overrides=given)
     except PipelineError as error:
         if (masked := Secrets.found_in(config).mask_text(str(error))) != str(error):
             raise type(error)(masked) from None

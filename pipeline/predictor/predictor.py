@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -13,10 +14,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.build.graph import Graph
+from pipeline.data.ahead import one_ahead
 from pipeline.data.arrays import fixed_width, to_arrow
 from pipeline.data.memory import windows_of
 from pipeline.data.rows import Rows
-from pipeline.devices.device import DeviceType
+from pipeline.devices.device import Device, DeviceType
 from pipeline.errors import RequestError, RunError
 from pipeline.models.model import Arrays
 from pipeline.models.reader import PathLike
@@ -26,7 +28,7 @@ from pipeline.predictor.merging import Batch, Merger, Origin, check_choice
 from pipeline.predictor.streams import CLOSED, Streams
 from pipeline.predictor.tables import TableReader
 from pipeline.tasks.base import RowError, Task
-from pipeline.tasks.batches import Batching
+from pipeline.tasks.batches import Batching, Encoded
 from pipeline.tasks.row_keys import says_what_it_reads
 from pipeline.tasks.scoring import Scorer
 
@@ -70,7 +72,7 @@ class Predictor:
     tables: TableReader | None = None
 
     def __post_init__(self) -> None:
-        self.watch, self.largest_batch = Stopwatch(), 0
+        self.watch = Stopwatch()
         self._merger = Merger(self.graphs[0], self.batching, self.watch.add)
         self._streams = Streams(self.graphs, self._merger, self.batching)
         self._runner = BatchRunner(self.task, self._streams, self.batching.fixed_rows, self.scorer, self.watch)
@@ -89,7 +91,7 @@ class Predictor:
         check_choice(merge_calls)
         context = built_context(overrides, config_dir, config_name)
         tables = TableReader(context.task, context.model, context.data_config)
-        graphs = context.build.open_streams(context.number("streams") or 1)
+        graphs = context.build.open_on_devices(context.number("streams") or 1)
         made = cls(context.task, graphs, context.batching, context.config.job.get("on_error") == "skip", None, tables)
         made.merge_calls = merge_calls
         return made
@@ -102,6 +104,10 @@ class Predictor:
     @merge_calls.setter
     def merge_calls(self, choice: bool | None) -> None:
         self._merger.choice = check_choice(choice)
+
+    @property
+    def largest_batch(self) -> int:
+        return self._runner.room.most_rows
 
     def predict(self, rows: Any) -> pa.Table:
         """The rows' columns and then the task's, as `job=predict` writes them.
@@ -160,15 +166,16 @@ class Predictor:
         self, runner: BatchRunner, windows: Iterator[Rows], done: Done, threads: int, may_merge: bool = False
     ) -> Finished:
         """With no `threads`, the batches run on the caller's."""
-        work = self._work(runner, windows, done)
+        work = self._work(runner, windows, done, reads_ahead=bool(threads) and self._has_idle_cores)
         if self._is_continuous(runner):
             ahead = BATCHES_AHEAD * (self.batching.max_rows or 1) * len(self.graphs)
-            return as_rows_end(runner, work, ahead, not self.skip_errors, self._note_size)
+            return as_rows_end(runner, work, ahead, not self.skip_errors, runner.room.note_tried)
         calls = self._calls(runner, work, may_merge)
         return _on_threads(calls, threads) if threads else ((picked, call()) for picked, call in calls)
 
-    def _note_size(self, rows: int) -> None:
-        self.largest_batch = max(self.largest_batch, rows)
+    @property
+    def _has_idle_cores(self) -> bool:
+        return not self.batching.is_slow and any(graph.device != Device.cpu() for graph in self.graphs)
 
     def _results(self, finished: Finished, name: str) -> Results:
         try:
@@ -186,19 +193,36 @@ class Predictor:
     def _calls(self, runner: BatchRunner, work: Iterator[tuple[_Picked, Work | pa.Table]], may_merge: bool) -> Calls:
         for picked, part in work:
             if isinstance(part, Work):
-                self._note_size(len(part.positions))
                 yield picked, partial(runner.run, part.encoded, part.positions, part.rows if may_merge else None)
             else:
                 yield picked, [part].copy
 
     def _work(
-        self, runner: BatchRunner, windows: Iterator[Rows], done: Done
+        self, runner: BatchRunner, windows: Iterator[Rows], done: Done, reads_ahead: bool
     ) -> Iterator[tuple[_Picked, Work | pa.Table]]:
-        """Each window's rows that cannot be run, and then its batches."""
+        """Each window's rows that cannot be run, and then its batches. Reading and encoding may each have a thread."""
+        read = self._read(windows)
+        each = self._encoded(runner, one_ahead(read) if reads_ahead else read, done)
+        with closing(one_ahead(each) if reads_ahead else each) as encoded_windows:
+            for picked, rows, encoded, skipped in encoded_windows:
+                if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
+                    yield picked, failures(problems)
+                pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
+                for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
+                    yield picked, Work(rows, encoded, batch)
+
+    def _read(self, windows: Iterator[Rows]) -> Generator[Rows]:
         while True:
             with self.watch("read"):
                 if (rows := next(windows, None)) is None:
                     return
+            yield rows
+
+    def _encoded(
+        self, runner: BatchRunner, windows: Iterator[Rows], done: Done
+    ) -> Generator[tuple[_Picked, Rows, Encoded, Collection[int]]]:
+        """Each window that has rows to run, with the positions of those that need no result."""
+        for rows in windows:
             if len(skipped := done(rows.first)) == len(rows):
                 continue
             left = None
@@ -206,14 +230,9 @@ class Predictor:
             if skipped and says_what_it_reads(runner.task):
                 left = np.delete(np.arange(len(rows)), list(skipped))
                 rows, skipped = rows.take(left), ()
-            picked = _Picked(rows.first, rows.numbers, left)
             with self.watch("preprocess"):
                 encoded = runner.encode(rows)
-            if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
-                yield picked, failures(problems)
-            pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
-            for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
-                yield picked, Work(rows, encoded, batch)
+            yield _Picked(rows.first, rows.numbers, left), rows, encoded, skipped
 
     def _calling_threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
@@ -222,7 +241,7 @@ class Predictor:
             # Each calling thread would get an OpenMP team of its own.
             return streams
         if graph.device.type is not DeviceType.CPU:
-            return streams * (1 + graph.threads)
+            return streams + sum(each.threads for each in self.graphs)
         return streams if graph.threads == 1 else streams + 1
 
     def _one_row(self, runner: BatchRunner, table: pa.Table) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pipeline.cache.store import cache_folder, key_of
+from pipeline.config.overrides import named_device_index
 from pipeline.devices.cpu import core_of, usable_cores
 from pipeline.devices.nvidia import cards
 from pipeline.engines.xla.devices import has_tpu_runtime
@@ -83,7 +84,7 @@ def own_gpu(config: Mapping[str, Any], overrides: Sequence[str]) -> Iterator[int
         with FileLock(cache_folder("gpus") / f"{key_of(socket.gethostname(), 'tpu')[:32]}.lock"):
             yield 1
         return
-    visible, named = _visible(), _named_index(config, overrides)
+    visible, named = _visible(), named_device_index(config, overrides)
     wanted = visible if named is None else visible[named : named + 1]
     if config["device"]["type"] not in ("cuda", "gpu", "auto") or not wanted:
         yield 1
@@ -99,14 +100,6 @@ def _visible() -> list[str]:
     # CUDA stops at the first entry that is no card, which is how -1 hides them all.
     entries = (entry.strip() for entry in os.environ[VISIBLE].split(","))
     return list(itertools.takewhile(lambda entry: entry.isdigit() or entry.startswith(("GPU-", "MIG-")), entries))
-
-
-def _named_index(config: Mapping[str, Any], overrides: Sequence[str]) -> int | None:
-    for provider in config["engine"].get("providers", ()):
-        if isinstance(provider, Mapping) and type(provider.get("device_id")) is int:
-            return int(provider["device_id"])
-    index = int(config["device"]["index"])
-    return index if index or any(text.startswith(("device.index=", "device=cuda:")) for text in overrides) else None
 
 
 def _first_free(wanted: list[str]) -> tuple[str, AbstractContextManager[Any]]:

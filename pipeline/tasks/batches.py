@@ -52,6 +52,8 @@ class Batching:
     is_slow: bool = False
     #: With fewer rows than this for each stream, more threads only cost time.
     rows_per_stream: int = ROWS_PER_STREAM
+    #: Of one batch, in the budget's units. A large batch would otherwise pad its short rows to its longest.
+    most_padding: int | None = None
 
     @classmethod
     def for_model(cls, weights: int, device: Device, max_rows: int | None, fixed_rows: int | None) -> "Batching":
@@ -71,14 +73,19 @@ class Batching:
             while len(ordered):
                 affordable = self.fixed_rows or max(1, self.budget // max(1, int(encoded.costs[ordered[0]])))
                 count = min(affordable, self.max_rows or affordable)
+                if self.most_padding:
+                    padding = np.cumsum(encoded.costs[ordered[0]] - encoded.costs[ordered[:count]])
+                    count = int(padding.searchsorted(self.most_padding, "right"))
                 yield ordered[:count]
                 ordered = ordered[count:]
 
 
 def grouped(encoded: Encoded, positions: Iterable[int]) -> list[Positions]:
+    if not encoded.groups:
+        return [listed] if len(listed := np.fromiter(positions, np.intp)) else []
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for position in positions:
-        groups[encoded.groups[position] if encoded.groups else None].append(position)
+        groups[encoded.groups[position]].append(position)
     return [np.array(members) for members in groups.values()]
 
 

@@ -15,7 +15,7 @@ from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
 from pipeline.engines.running_batch import Row
 from pipeline.errors import RequestError
-from pipeline.generation.options import Options
+from pipeline.generation.options import Options, draws_of
 from pipeline.generation.vocabulary import Vocabulary, fixed_prompts, passages
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks.base import Task
@@ -79,7 +79,8 @@ class TimedGenerate(Task):
         def entry(at: int, prompt: Sequence[int]) -> Entry:
             clocks: list[int] = []
             # The same few prompts come again and again, so a cache that knew them would flatter the engine.
-            row = Row(prompt, request.count, request.choose and partial(request.choose, at), reuses=False)
+            choose, draw = request.choose and partial(request.choose, at), draws_of(request.choose, at)
+            row = Row(prompt, request.count, choose, reuses=False, draw=draw)
             return Entry(row, lambda _: clocks.append(time.perf_counter_ns()), lambda: {TOKEN_CLOCKS: [clocks]})
 
         return [entry(at, prompt) for at, prompt in enumerate(request.prompts)]

@@ -12,7 +12,8 @@ from pipeline.errors import RequestError, UnsupportedError
 from pipeline.models.model import Arrays
 from pipeline.tasks.batches import Batching, Encoded, Positions, filled
 from pipeline.tasks.long_texts import Shortener
-from pipeline.tasks.text import TextEncoder, Tokens
+from pipeline.tasks.text import TextEncoder
+from pipeline.tasks.token_rows import TokenRows
 
 
 class Frame(NamedTuple):
@@ -82,17 +83,11 @@ class HypothesisEncoder(TextEncoder):
     def _cut(self, ids: list[int], room: int) -> list[int]:
         return ids[:room] if self.truncation_side == "right" else ids[-room:]
 
-    def _pair(self, text: list[int], frame: Frame) -> Tokens:
+    def _pair(self, text: list[int], frame: Frame) -> tuple[list[int], list[int]]:
+        """Its ids and their types."""
         kept, gap = self._cut(text, self.limit - len(frame.ids)), frame.gap
         types = frame.types[:gap] + [frame.text_type] * len(kept) + frame.types[gap:] if self.has_types else []
-        return Tokens(frame.ids[:gap] + kept + frame.ids[gap:], types, len(kept) < len(text))
+        return frame.ids[:gap] + kept + frame.ids[gap:], types
 
-    def _batched(self, pairs: Sequence[Tokens]) -> Encoded:
-        lengths = [len(pair.ids) for pair in pairs]
-
-        def feeds(positions: Positions) -> Arrays:
-            chosen = [pairs[position] for position in positions.tolist()]
-            return self._feeds(chosen, self._width or max(len(pair.ids) for pair in chosen), self.pad_id)
-
-        costs = np.array([self._width or length for length in lengths], np.int64)
-        return Encoded(costs, feeds, None if self.can_pad else lengths)
+    def _batched(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Encoded:
+        return self._encoded(TokenRows.of([ids for ids, _ in pairs], [types for _, types in pairs]))

@@ -25,6 +25,7 @@ from pipeline.tasks.released import released_identity
 from pipeline.tasks.row_keys import KEY_BYTES, row_keys
 
 CALIBRATION_ROWS = 32
+TYPICAL_AMONG = 9
 TIMED_ROWS = 1024
 TIMED_BYTES = 16 << 20
 #: The most that is drawn from the input, in rows (unless a batch has more) and in bytes.
@@ -133,6 +134,14 @@ class TaskSamples(Samples):
         if not batches:
             raise self._nothing_to_run()
         return batches
+
+    def typical_row(self) -> tuple[Arrays, int] | None:
+        """The tensors and the cost of a row of middling cost, if any of the first can be run."""
+        encoded = self._first.encoded
+        if not (usable := self._first.readable(self._shuffled[:TYPICAL_AMONG])):
+            return None
+        middle = sorted(usable, key=encoded.costs.__getitem__)[len(usable) // 2]
+        return encoded.feeds(np.array([middle])), max(1, int(encoded.costs[middle]))
 
     def first_usable(self, count: int) -> Rows:
         """Up to `count` rows of the first window that give tensors."""

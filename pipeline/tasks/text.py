@@ -1,11 +1,12 @@
 """Text into token tensors, exactly as the model's transformers tokenizer would, without importing it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +19,11 @@ from pipeline.files import read_json_if_present
 from pipeline.models.language import has_tokenizer
 from pipeline.models.model import NO_PAD_ID, Arrays, Format, Model, TensorSpec
 from pipeline.models.reader import with_task_files, with_torch_signature
-from pipeline.tasks.batches import Encoded, Positions, RowContent
+from pipeline.tasks.batches import Encoded, RowContent
 from pipeline.tasks.chat_format import ChatFormat
 from pipeline.tasks.long_texts import Shortener, longest_uncut
 from pipeline.tasks.padding import harmless_pad_id
+from pipeline.tasks.token_rows import TokenRows
 from pipeline.tasks.tokenizer import TokenizerFacts, tokenizer_of
 
 if TYPE_CHECKING:
@@ -72,12 +74,6 @@ def with_token_types(model: Model) -> Model:
             if text_tokenizer(with_task_files(model, TOKENIZER_PARTS)).lists_types:
                 return with_torch_signature(replace(model, offers_types=True))
     return model
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    types: list[int]
-    is_cut: bool
 
 
 @dataclass(frozen=True)
@@ -149,47 +145,48 @@ class TextEncoder:
     def encode(self, rows: Rows) -> Encoded:
         first, *second = [rows.texts(column, self.max_cell_bytes) for column in self.columns]
         texts = [self.chat(text, self.prompt) if self.chat else self.prompt + text for text in first]
-        tokens = list(self._tokenise(list(zip(texts, *second, strict=True))))
-        lengths = [len(each.ids) for each in tokens]
-        for position in (position for position, length in enumerate(lengths) if not length):
-            rows.problems.setdefault(position, "the text has no tokens, and this model adds none")
-        if self.chat and self.limit in lengths:
+        ids, types, are_cut = self._tokenise(list(zip(texts, *second, strict=True)))
+        if not all(ids):
+            for position in (position for position, each in enumerate(ids) if not each):
+                rows.problems.setdefault(position, "the text has no tokens, and this model adds none")
+        if self.chat and (full := [each for each in ids if len(each) == self.limit]):
             ending = self.chat.ending(
                 self.prompt, lambda text: self._tokenizer(None).encode(text, None, False, False).ids
             )
             ending = ending[-self.limit :]
-            for each in (each for each in tokens if len(each.ids) == self.limit):
-                each.ids[self.limit - len(ending) :] = ending
+            for each in full:
+                each[self.limit - len(ending) :] = ending
+        return replace(self._encoded(TokenRows.of(ids, types)), truncated=np.array(are_cut, bool))
+
+    def _encoded(self, tokens: TokenRows) -> Encoded:
         fixed = fixed_length(self.inputs)
-
-        def feeds(positions: Positions) -> Arrays:
-            chosen = [tokens[position] for position in positions.tolist()]
-            return self._feeds(chosen, fixed or max(len(each.ids) for each in chosen), self.pad_id)
-
-        truncated = np.array([each.is_cut for each in tokens])
-        return Encoded(
-            np.array([fixed] * len(lengths) if fixed else lengths), feeds, None if self.can_pad else lengths, truncated
-        )
+        feeds = functools.partial(tokens.padded, self.inputs, width=fixed, pad_id=self.pad_id)
+        costs = np.full_like(tokens.lengths, fixed) if fixed else tokens.lengths
+        return Encoded(costs, feeds, None if self.can_pad else tokens.lengths.tolist())
 
     def _as_rows(self, texts: list[str]) -> Rows:
         return Rows(pa.table({name: text_column(texts[n:] + texts[:n]) for n, name in enumerate(self.columns)}))
 
-    def _tokenise(self, rows: Sequence[tuple[str, ...]]) -> Iterator[Tokens]:
-        """Each row's tokens. A row is a text or a pair."""
+    def _tokenise(self, rows: Sequence[tuple[str, ...]]) -> tuple[list[list[int]], list[list[int]], list[bool]]:
+        """Each row's ids, its types if they count, and whether it was cut. A row is a text or a pair."""
+        ids, types, are_cut = list[list[int]](), list[list[int]](), list[bool]()
         start = size = 0
         for end, row in enumerate(rows, 1):
-            size += sum(map(len, row))
+            size += len(row[0]) if len(row) == 1 else sum(map(len, row))
             if size >= CHARACTERS_PER_CALL or end == len(rows):
-                for each in self._encodings(rows[start:end]):
-                    is_cut = len(each) == self.limit and bool(each.overflowing)
-                    yield Tokens(each.ids, each.type_ids if self.has_types else [], is_cut)
+                encodings, limit = self._encodings(rows[start:end]), self.limit
+                ids += [each.ids for each in encodings]
+                types += [each.type_ids for each in encodings] if self.has_types else []
+                are_cut += [len(each) == limit and bool(each.overflowing) for each in encodings]
                 start, size = end, 0
+        return ids, types, are_cut
 
     def _encodings(self, rows: Sequence[tuple[str, ...]]) -> list["Encoding"]:
         tokenizer, special = self._tokenizer(self.limit), self.adds_special and not self.chat
         texts: list[Any] = [row if len(row) > 1 else row[0] for row in rows]
         long_pairs, longest = {}, longest_uncut(self.limit)
-        for at in (at for at, row in enumerate(rows) if max(map(len, row)) > longest):
+        has_long = max(map(len, chain.from_iterable(rows))) > longest
+        for at in (at for at, row in enumerate(rows if has_long else ()) if max(map(len, row)) > longest):
             shortener = Shortener(self._tokenizer(None), self.truncation_side)
             if len(rows[at]) == 1:
                 texts[at] = shortener.text(texts[at], self.limit)
@@ -204,19 +201,7 @@ class TextEncoder:
             encodings = [tokenizer.encode(texts[0][0], texts[0][1], add_special_tokens=special)]
         else:
             encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=special)
-        return [long_pairs.get(at, each) for at, each in enumerate(encodings)]
-
-    def _feeds(self, chosen: Sequence[Tokens], width: int, pad_id: int) -> Arrays:
-        def padded(name: str, row: Tokens) -> Sequence[int]:
-            if name == "position_ids":
-                return range(width)
-            values = row.ids if name == "input_ids" else row.types if name == "token_type_ids" else [1] * len(row.ids)
-            return values + [pad_id if name == "input_ids" else 0] * (width - len(values))
-
-        return {
-            spec.name: np.array([padded(spec.name, row) for row in chosen], spec.dtype or "int64")
-            for spec in self.inputs
-        }
+        return [long_pairs.get(at, each) for at, each in enumerate(encodings)] if long_pairs else encodings
 
     def _with_types(self, are_listed: bool | None) -> "TextEncoder":
         is_pair = len(self.columns) > 1
@@ -238,8 +223,8 @@ class TextEncoder:
 
         def one_row(pad_id: int, count: int) -> Arrays:
             # In a short row the padding lies within reach of every token.
-            (row,) = self._tokenise([("no",)])
-            return self._feeds([row], len(row.ids) + count, pad_id)
+            row = TokenRows.of(*self._tokenise([("no",)])[:2])
+            return row.padded(self.inputs, np.zeros(1, np.intp), len(row.ids) + count, pad_id)
 
         pad_id = model.finding("pad id", lambda: harmless_pad_id(model, self.pad_id, None if fixed else one_row))
         if pad_id == self.pad_id:

@@ -9,14 +9,21 @@ from pipeline import GraphBuilder, RunError
 from pipeline.engines.running_batch import Row, RunningBatch
 from pipeline.generation.options import Options
 from tests.language import CONTEXT, WORDS
+from tests.replays import replay_steps
 
-ENGINES = ["torch", *(pytest.param(name, marks=pytest.mark.slow) for name in ("onnxruntime_genai", "ggml"))]
+ENGINES = [
+    "torch",
+    "torch, replayed",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("onnxruntime_genai", "ggml")),
+]
 COUNT = 10
 
 
 @pytest.fixture(params=ENGINES)
-def graph(request, llama):
-    builder = GraphBuilder(request.param).for_generation().use_cpu().with_config({"threads": 1})
+def graph(request, llama, monkeypatch):
+    if request.param == "torch, replayed":
+        replay_steps(monkeypatch)
+    builder = GraphBuilder(request.param.partition(",")[0]).for_generation().use_cpu().with_config({"threads": 1})
     with builder.build_from_files(llama) as opened:
         yield opened
 
@@ -27,7 +34,8 @@ class Watched:
     def __init__(self, graph, prefill_tokens=512):
         self.real, self.prefill_tokens = graph._decoder.slots(), prefill_tokens
         self.length_step, self.copy, self.can_keep = self.real.length_step, self.real.copy, self.real.can_keep
-        self.shapes, self.steps, self.fails_on = [], [], None
+        self.shapes, self.steps, self.steps_between_joins = [], [], 0
+        self.fails_on, self.most_rows = None, 100
 
     def resize(self, count, length, kept):
         self.shapes.append((count, length))
@@ -37,7 +45,9 @@ class Watched:
         self.steps.append([len(feed.tokens) for feed in feeds])
         found = self.real.forward(feeds)
         if any(self.fails_on in feed.tokens for feed in feeds):
-            raise MemoryError("no room")
+            raise ValueError("no such token")
+        if len(feeds) > self.most_rows:
+            raise MemoryError
         return found
 
 
@@ -122,8 +132,23 @@ def test_a_row_that_fails_leaves_the_others_as_they_are(graph, cases):
     cache.fails_on = 3
     assert all(3 not in prompt + reply for prompt, reply in cases[:5])
     errors = run(RunningBatch(cache, 4, 10_000), [*rows[:2], unchosen, *rows[2:4], unread, rows[4]])
-    assert {row: type(error) for row, error in errors.items()} == {unchosen: RunError, unread: MemoryError}
+    assert {row: type(error) for row, error in errors.items()} == {unchosen: RunError, unread: ValueError}
     assert list(map(reply_of, rows)) == [reply for _, reply in cases[:5]]
+
+
+def test_a_step_that_runs_out_of_memory_is_halved_and_no_row_is_lost(graph, cases):
+    cache, rows = Watched(graph), [Row(prompt, COUNT) for prompt, _ in cases]
+    cache.most_rows = 3
+    assert run(RunningBatch(cache, 8, 10_000), rows) == {}
+    assert list(map(reply_of, rows)) == [reply for _, reply in cases]
+    assert max(map(len, cache.steps[-COUNT * 3 :])) in (2, 3)
+
+
+def test_rows_wait_to_join_together_where_a_step_with_a_prompt_is_slow(graph):
+    cache = Watched(graph)
+    cache.steps_between_joins = 3
+    run(RunningBatch(cache, 3, 10_000), [Row([260 + at, 1], count) for at, count in enumerate([9, 1, 2, 2, 2])])
+    assert cache.steps[:6] == [[2, 2, 2], [1, 1], [1], [1], [1, 2, 2], [1, 1, 1]]
 
 
 def test_a_sampled_row_depends_on_the_seed_and_its_number_alone(graph, cases):

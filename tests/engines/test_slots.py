@@ -9,8 +9,10 @@ import transformers
 
 from pipeline import GraphBuilder, read_model
 from pipeline.engines.running_batch import Row, RunningBatch
-from pipeline.engines.torch.slots import ARCHITECTURES, TorchSlots, takes_slots
+from pipeline.engines.torch.captured_steps import CapturedSteps
+from pipeline.engines.torch.slots import ARCHITECTURES, MIXTURES, TorchSlots, takes_slots
 from tests.language import ANY_QUALITY
+from tests.replays import OperatorRecorder
 
 VOCABULARY, CONTEXT = 320, 100
 SIZES = {
@@ -85,13 +87,21 @@ def assert_as_generate(model, slots, within=2e-3):
         np.testing.assert_allclose(scores[row], torch.cat(made.logits), atol=within)
 
 
+def assert_eager_and_replayed(model):
+    assert takes_slots(model)
+    assert_as_generate(model, TorchSlots(model, tf32=False))
+    if model.config.model_type not in MIXTURES:
+        slots = TorchSlots(model, False, CapturedSteps(recorder := OperatorRecorder(), is_required=True))
+        slots.steps_between_joins = 2
+        assert_as_generate(model, slots)
+        assert recorder.replays > 2 * recorder.recordings
+
+
 @pytest.mark.parametrize(
     "kind", [kind if kind == "mistral" else pytest.param(kind, marks=pytest.mark.slow) for kind in ARCHITECTURES]
 )
 def test_each_architecture_on_torch(kind):
-    model = tiny(kind, **SETTINGS.get(kind, {}))
-    assert takes_slots(model)
-    assert_as_generate(model, TorchSlots(model, tf32=False))
+    assert_eager_and_replayed(tiny(kind, **SETTINGS.get(kind, {})))
 
 
 @pytest.mark.slow
@@ -106,9 +116,7 @@ def test_each_architecture_on_torch(kind):
     ],
 )
 def test_other_settings_on_torch(kind, settings):
-    model = tiny(kind, **settings)
-    assert takes_slots(model)
-    assert_as_generate(model, TorchSlots(model, tf32=False))
+    assert_eager_and_replayed(tiny(kind, **settings))
 
 
 @pytest.mark.slow

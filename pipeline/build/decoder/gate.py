@@ -25,6 +25,8 @@ from pipeline.generation.vocabulary import passages
 log = logging.getLogger(__name__)
 
 GATE_VERSION = 1
+# Raise this when only an accelerator's way of decoding changes.
+ACCELERATOR_VERSION = 1
 #: The lengths of the prompts. They are unequal, so that padding is checked too.
 PROMPT_TOKENS = (16, 24)
 PREDICTED_TOKENS = 64
@@ -137,6 +139,7 @@ def _forced(
         judged = [each[skipped:] for each in likeliest]
         return asdict(ForcedDecoding(judged, loss, asdict(graph.operators) if graph.operators else None, is_continuous))
 
-    where = [build.device.name, build.device.facts.driver, cpu_flags()] if build.is_accelerated else cpu_flags()
+    card = [ACCELERATOR_VERSION, build.device.name, build.device.facts.driver]
+    where = [*card, cpu_flags()] if build.is_accelerated else cpu_flags()
     key = key_of("forced as in a job" if as_a_job else "forced", GATE_VERSION, build.identity(), where, prompts, truths)
     return ForcedDecoding(**cached_fact(key, measure))

@@ -20,7 +20,7 @@ from pipeline.engines.slots import Slots
 from pipeline.errors import PipelineError, RequestError, RunError, brief
 from pipeline.generation.logits import with_settings
 from pipeline.generation.model_settings import in_force, require_obeyed
-from pipeline.generation.options import Choose, Options, as_tuple
+from pipeline.generation.options import Choose, Options, as_tuple, draws_of
 from pipeline.generation.reply import Reply, Token
 from pipeline.generation.vocabulary import Prompt, Vocabulary
 from pipeline.models.model import SEQUENCE, Arrays, TensorSpec
@@ -99,8 +99,10 @@ class DecoderGraph(Graph):
                 reply.add(token)
                 return reply.finish_reason
 
-            own = self._processed(choose and partial(_as_row, choose, at), settings, [prompt], count)
-            return Entry(Row(prompt, count, own and partial(own, 0)), add, partial(result, prompt, reply))
+            plain = choose and partial(_as_row, choose, at)
+            own = self._processed(plain, settings, [prompt], count)
+            row = Row(prompt, count, own and partial(own, 0), draw=draws_of(choose, at) if own is plain else None)
+            return Entry(row, add, partial(result, prompt, reply))
 
         return [entry(at, prompt) for at, prompt in enumerate(prompts)]
 
@@ -138,6 +140,10 @@ class DecoderGraph(Graph):
 
     def bind(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
         raise RequestError("This graph generates text, and takes no tensors. Call graph.generate(prompt).")
+
+    @property
+    def compile_s(self) -> float | None:
+        return self._decoder.compile_s if self._decoder else None
 
     def device_bytes(self) -> int | None:
         return self._decoder.device_bytes() if self._decoder else None

@@ -37,7 +37,7 @@ class GgmlSlots(Slots):
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         inputs: list[Input] = []
-        for slot, (tokens, start, wants_logits, _) in enumerate(feeds):
+        for slot, (tokens, start, wants_logits, *_) in enumerate(feeds):
             self._cut(slot, start)
             last = start + len(tokens) - 1
             inputs += [(slot, token, at, wants_logits and at == last) for at, token in enumerate(tokens, start)]

@@ -1,6 +1,5 @@
 """ONNX Runtime."""
 
-import functools
 import os
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -8,24 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pipeline.cache.store import compiler_cache, key_of
-from pipeline.devices import vulkan
-from pipeline.devices.cpu import cpu_name
-from pipeline.devices.device import Device, DeviceType, require_macos
-from pipeline.devices.nvidia import TF32_OVERRIDE, cards, no_cuda_because, nvidia_gpu_name
-from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
+from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.nvidia import TF32_OVERRIDE, cards
+from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target, overlapping_streams
 from pipeline.engines.converters import require_settings
-from pipeline.engines.onnxruntime import providers as ep
-from pipeline.engines.onnxruntime.package import (
-    SWITCH_TO_GPU,
-    import_runtime,
-    load_cuda_libraries,
-    on_webgpu_adapter,
-    require_webgpu,
-    wheel_clash,
-)
+from pipeline.engines.onnxruntime import probes, providers as ep
+from pipeline.engines.onnxruntime.package import import_runtime, load_cuda_libraries, on_webgpu_adapter
 from pipeline.engines.onnxruntime.providers import COREML, CUDA, TENSORRT, WEBGPU, ExecutionProviderDispatch
 from pipeline.engines.onnxruntime.recogniser import OnnxRuntimeRecogniser, Runtimes, as_graphs, encoder_of
 from pipeline.engines.onnxruntime.seq2seq import OnnxRuntimeSeq2Seq, as_seq2seq_graphs
@@ -41,22 +29,14 @@ from pipeline.engines.onnxruntime.session import (
 )
 from pipeline.engines.recogniser import Recogniser
 from pipeline.engines.seq2seq import Seq2SeqDecoder
-from pipeline.errors import PipelineError, RequestError, RunError, UnavailableError, UnsupportedError, brief
+from pipeline.errors import PipelineError, RequestError, RunError, UnsupportedError, brief
 from pipeline.files import read_json
 from pipeline.models.model import Arrays, Format, Model
 from pipeline.models.onnx_file import describe_onnx
-from pipeline.process.parent import quietly
 from pipeline.speech.whisper import Whisper
 
 # On the CPU these kernels take longer than the Add and the operator that they replace: a tenth of an encoder's time.
 SLOWER_ON_CPU = ("SkipLayerNormFusion", "BiasGeluFusion")
-PROBE_TIMEOUT_S = 60
-#: The ONNX graph y = Relu(x) on float[1,2], as bytes, since an exported model goes without the onnx package.
-RELU = bytes.fromhex(
-    "08083a410a0e0a0178120179220452656c753a00120570726f62655a130a0178120e0a0c080112080a0208010a0208026213"
-    "0a0179120e0a0c080112080a0208010a02080242040a001011"
-)
-NOT_FOR_A_PROBE = ("enable_cuda_graph", "trt_engine_cache", "trt_profile", "ModelCacheDirectory")
 
 
 class OnnxRuntimeEngine(Engine):
@@ -97,12 +77,7 @@ class OnnxRuntimeEngine(Engine):
         return ep.to_dispatches(self.providers)[0].device if self.providers else None
 
     def probe(self, device: Device) -> str:
-        if device.type is DeviceType.CPU:
-            return cpu_name()
-        if device.type is DeviceType.VULKAN:
-            require_webgpu()
-            return _probe_adapter(vulkan.adapter_at(device.index), device)
-        return self._probe_cuda(device) if device.type is DeviceType.CUDA else self._probe_metal(device)
+        return probes.probe(_start_a_probe, device, self._given_providers(device))
 
     def facts(self, device: Device) -> DeviceFacts:
         return DeviceFacts.of_adapter(device.index) if device.type is DeviceType.VULKAN else super().facts(device)
@@ -123,9 +98,10 @@ class OnnxRuntimeEngine(Engine):
         if target.device.type is DeviceType.VULKAN:
             return WebGpuSession(runtime, model)
         if self._captures(target):
-            return CudaGraphSession(runtime, model, target, self.options.get("buckets", True))
+            switches = {name: self.options.get(name, True) for name in ("buckets", "pin_memory")}
+            return CudaGraphSession(runtime, model, target, **switches)
         if self._binds(model, target):
-            return BoundSession(runtime, model, target.device)
+            return BoundSession(runtime, model, target.device, self.options.get("pin_memory", True))
         return OnnxRuntimeSession(runtime, model)
 
     def open_streams(self, model: Model, target: Target, count: int) -> list[Session]:
@@ -178,7 +154,11 @@ class OnnxRuntimeEngine(Engine):
         return (__name__, "onnxruntime")
 
     def best_streams(self, model: Model, target: Target) -> int:
-        return target.threads if target.device.type is DeviceType.CPU else 1
+        if target.device.type is DeviceType.CPU:
+            return target.threads
+        # Each session takes the whole of a limit, and TensorRT builds an engine for each.
+        is_plain = not self.providers
+        return overlapping_streams(model, target) if is_plain else 1
 
     def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
         if self._captures(target):
@@ -190,44 +170,6 @@ class OnnxRuntimeEngine(Engine):
         warmed_up = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
         nodes = (event for event in events if event["name"].endswith("_kernel_time") and event["ts"] >= warmed_up)
         return [OperatorTime(event["args"]["op_name"], event["dur"] / 1000) for event in nodes]
-
-    def _probe_cuda(self, device: Device) -> str:
-        if CUDA not in import_runtime().get_available_providers():
-            cause = no_cuda_because("This onnxruntime build has no CUDA provider", SWITCH_TO_GPU)
-            raise UnavailableError(wheel_clash() or cause)
-        if missing := load_cuda_libraries():
-            raise UnavailableError(no_cuda_because(f"onnxruntime cannot load {', '.join(missing)}", SWITCH_TO_GPU))
-        try:
-            self._compute_on(device)
-        except Exception as error:
-            cause = f"onnxruntime cannot open {device}: {brief(error)}"
-            asked = {provider.name for provider in ep.to_dispatches(self.providers)}
-            fix = "Check device.index and the CUDA libraries"
-            fix += ", and that TensorRT 10's are in LD_LIBRARY_PATH" if TENSORRT in asked else ""
-            raise UnavailableError(wheel_clash() or no_cuda_because(cause, fix)) from error
-        return nvidia_gpu_name(device.index)
-
-    def _probe_metal(self, device: Device) -> str:
-        require_macos()
-        if device.index:
-            raise UnavailableError(f"There is no {device}: CoreML chooses the GPU itself. Use device=metal.")
-        if COREML not in import_runtime().get_available_providers():
-            raise UnavailableError("This onnxruntime build has no CoreML provider. Use engine=torch.")
-        try:
-            self._compute_on(device)
-        except Exception as error:
-            raise UnavailableError(f"onnxruntime cannot start CoreML: {brief(error)}. Use engine=torch.") from error
-        return cpu_name()
-
-    def _compute_on(self, device: Device) -> None:
-        """Run a tiny graph, since a provider can be listed, and even start, with a driver that computes nothing."""
-        plain = []
-        for each in ep.to_dispatches(self.providers):
-            options = {key: value for key, value in each.options.items() if not key.startswith(NOT_FOR_A_PROBE)}
-            plain.append(replace(each, options=options))
-        runtime = OnnxRuntimeEngine(providers=plain)._start(RELU, Target(device, "fp32", threads=1))
-        if runtime.run(None, {"x": np.array([[-1, 2]], np.float32)})[0].tolist() != [[0, 2]]:
-            raise RunError("it gives a wrong answer")
 
     def _captures(self, target: Target) -> bool:
         return any(provider.is_on("enable_cuda_graph") for provider in self._providers(target))
@@ -289,20 +231,19 @@ class OnnxRuntimeEngine(Engine):
         folder.mkdir(parents=True, exist_ok=True)
         return replace(provider, options={**provider.options, "trt_engine_cache_path": str(folder)})
 
+    def _given_providers(self, device: Device) -> list[ExecutionProviderDispatch]:
+        """The user's. Those for CUDA go to `device`, which is another card for a further stream or a Ray worker."""
+        here = {"device_id": str(device.index)}
+        return [
+            replace(each, options={**each.options, **here}) if each.name in (CUDA, TENSORRT) else each
+            for each in ep.to_dispatches(self.providers)
+        ]
+
     def _providers(self, target: Target) -> list[ExecutionProviderDispatch]:
-        chosen = ep.to_dispatches(self.providers) or ep.default_providers(target.device)
+        chosen = self._given_providers(target.device) or ep.default_providers(target.device)
         fp16 = {"trt_fp16_enable": str(target.precision == "fp16")}
         return [replace(each, options={**each.options, **fp16}) if each.name == TENSORRT else each for each in chosen]
 
 
-@functools.cache
-def _probe_adapter(adapter: vulkan.Adapter, device: Device) -> str:
-    """Probe the adapter in a child: a driver may crash, and this process stays free to take any adapter."""
-    try:
-        quietly(OnnxRuntimeEngine()._compute_on, device, timeout_s=PROBE_TIMEOUT_S)
-    except (PipelineError, TimeoutError) as error:
-        raise UnavailableError(
-            f"onnxruntime cannot compute on {device} ({adapter.name}, {adapter.driver}): {brief(error)}. "
-            "Update the driver, or choose another device.index."
-        ) from error
-    return adapter.name
+def _start_a_probe(graph: bytes, device: Device, providers: probes.Providers) -> Any:
+    return OnnxRuntimeEngine(providers=providers)._start(graph, Target(device, "fp32", threads=1))

@@ -2,12 +2,13 @@
 
 import functools
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.devices.device import Device
+from pipeline.devices.device import Device, DeviceType
+from pipeline.devices.pinned import Staging
 from pipeline.engines.base import Session, Target
 from pipeline.engines.buckets import Buckets, Call, shapes_of
 from pipeline.engines.onnxruntime.package import import_runtime
@@ -33,13 +34,14 @@ TYPED_OPTIONS = {
     "use_deterministic_compute": bool,
     "config_entries": dict,
     "io_binding": bool,
+    "pin_memory": bool,
     "buckets": bool,
     "disabled_optimizers": list,
 }
 OPTION_NAMES = (*NAMED_OPTIONS, *TYPED_OPTIONS, "fusion")
 # YAML reads a bare on or off as a truth value.
 FUSION_CHOICES = {"auto": "auto", "on": "on", "off": "off", True: "on", False: "off"}
-NOT_FOR_THE_RUNTIME = ("io_binding", "buckets", "disabled_optimizers", "fusion")
+NOT_FOR_THE_RUNTIME = ("io_binding", "pin_memory", "buckets", "disabled_optimizers", "fusion")
 
 
 class OnnxRuntimeSession(Session):
@@ -71,32 +73,28 @@ class WebGpuSession(OnnxRuntimeSession):
 
 
 class BoundSession(OnnxRuntimeSession):
-    """I/O binding: each input keeps its buffer on the device for as long as its shape stays the same."""
+    """I/O binding: inputs cross from pinned memory, and only the outputs that are asked for come back."""
 
-    def __init__(self, runtime: Any, model: Model, device: Device) -> None:
+    def __init__(self, runtime: Any, model: Model, device: Device, pin_memory: bool = True) -> None:
         super().__init__(runtime, model)
         self._binding = runtime.io_binding()
         self._where = (str(device.type), device.index)
-        self._buffers: dict[str, Any] = {}
+        self._pins = pin_memory and device.type is DeviceType.CUDA
+        self._staging = defaultdict[str, Staging](functools.partial(Staging, device.index))
         self._run_options: Any = None
 
     def fetch(self, feeds: Arrays, names: Sequence[str]) -> Arrays:
+        # This copies into the session's arena. A buffer of our own for each new shape would stall the whole card.
         for name, array in feeds.items():
-            if name not in self._buffers or tuple(self._buffers[name].shape()) != array.shape:
-                self._buffers[name] = self._buffer_like(array)
-            self._buffers[name].update_inplace(array)
-            # Bound on every call: for an input that a CPU node reads, binding is when it is copied.
-            self._binding.bind_ortvalue_input(name, self._buffers[name])
+            self._binding.bind_cpu_input(name, self._staged(name, array))
         # Bound afresh, since an output's shape may change with the values.
         self._binding.clear_binding_outputs()
         for name in names:
             self._binding.bind_output(name, *self._where)
         return self._execute(self._binding, self._run_options, names)
 
-    def _buffer_like(self, array: Any) -> Any:
-        from onnxruntime import OrtValue
-
-        return OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._where)
+    def _staged(self, name: str, array: Any) -> Any:
+        return self._staging[name].holding(array) if self._pins else array
 
     def _execute(self, binding: Any, run_options: Any, names: Sequence[str]) -> Arrays:
         binding.synchronize_inputs()
@@ -105,7 +103,8 @@ class BoundSession(OnnxRuntimeSession):
         return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
 
     def close(self) -> None:
-        self._binding, self._buffers = None, {}
+        self._binding = None
+        self._staging.clear()
         super().close()
 
 
@@ -120,8 +119,8 @@ class _CapturedGraph:
 class CudaGraphSession(BoundSession):
     """Replays CUDA graphs. Each shape has its own buffers, since a replay uses the addresses it was captured with."""
 
-    def __init__(self, runtime: Any, model: Model, target: Target, buckets: bool) -> None:
-        super().__init__(runtime, model, target.device)
+    def __init__(self, runtime: Any, model: Model, target: Target, buckets: bool, pin_memory: bool = True) -> None:
+        super().__init__(runtime, model, target.device, pin_memory)
         self._run_options = _for_graph(UNCAPTURED)
         self._graphs: dict[Any, _CapturedGraph] = {}
         uncaptured = functools.partial(super().fetch, names=self._names)
@@ -136,7 +135,7 @@ class CudaGraphSession(BoundSession):
             self._graphs[key] = self._prepare(feeds, names)
         graph = self._graphs[key]
         for name, array in feeds.items():
-            graph.inputs[name].update_inplace(array)
+            graph.inputs[name].update_inplace(self._staged(name, array))
         return self._execute(graph.binding, graph.run_options, names)
 
     def _prepare(self, feeds: Arrays, names: Sequence[str]) -> _CapturedGraph:
@@ -149,6 +148,11 @@ class CudaGraphSession(BoundSession):
         for name, buffer in outputs.items():
             binding.bind_ortvalue_output(name, buffer)
         return _CapturedGraph(binding, inputs, list(outputs.values()), _for_graph(len(self._graphs) + 1))
+
+    def _buffer_like(self, array: Any) -> Any:
+        from onnxruntime import OrtValue
+
+        return OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._where)
 
     def close(self) -> None:
         self._graphs, self._buckets = {}, None

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from pipeline.errors import ConversionError, brief
 from pipeline.models.model import Arrays
 from pipeline.models.torch_module import Tensors
 
+T = TypeVar("T")
 Forward = Callable[[Tensors], Tensors]
 
 #: The most CUDA graphs that a stream keeps. Past this, the oldest is dropped.
@@ -109,23 +110,63 @@ class CudaRunner:
     def _capture(self, forward: Forward, staged: Tensors, caller: _CallerStream) -> _CapturedGraph:
         for _ in range(CALLS_BEFORE_CAPTURE):
             forward(self._on_device(staged))
-        inputs, graph = self._on_device(staged), torch.cuda.CUDAGraph()
-        pool = next((other.graph.pool() for other in caller.graphs.values()), None)
-        with _ONE_CAPTURE:
-            start = time.perf_counter()
-            try:
-                # Other streams go on with their own work meanwhile.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    outputs = forward(inputs)
-                finally:
-                    graph.capture_end()
-            except RuntimeError as error:
-                raise ConversionError(
-                    f"This model cannot be captured as a CUDA graph: {brief(error.__context__ or error)}. Code that "
-                    "reads a tensor's values on the CPU is the usual cause. Run it without CUDA graphs."
-                ) from error
-            self.capture_s = (self.capture_s or 0) + time.perf_counter() - start
+        inputs, start = self._on_device(staged), time.perf_counter()
+        graph, outputs = _captured(lambda: forward(inputs), (other.graph for other in caller.graphs.values()))
+        self.capture_s = (self.capture_s or 0) + time.perf_counter() - start
         if on_cpu := [name for name, tensor in outputs.items() if tensor.is_cpu]:
             raise ConversionError(f"A CUDA graph cannot make '{on_cpu[0]}' on the CPU. Run it without CUDA graphs.")
         return _CapturedGraph(graph, inputs, outputs)
+
+
+class CudaRecorder:
+    """Records calls as CUDA graphs. They are replayed on the caller's stream, and so in turn with its eager work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._graphs = device, list[torch.cuda.CUDAGraph]()
+        # The default stream cannot capture. The graphs use this one's cuBLAS workspace, so it is not shared.
+        self._stream = _CallerStream(device).stream
+
+    def record(self, step: Callable[[], T]) -> Callable[[], T]:
+        own, usual = self._stream, torch.cuda.current_stream(self._device)
+        own.wait_stream(usual)
+        try:
+            with torch.cuda.stream(own):
+                for _ in range(CALLS_BEFORE_CAPTURE):
+                    step()
+                graph, outputs = _captured(step, self._graphs)
+        finally:
+            usual.wait_stream(own)
+        self._graphs.append(graph)
+
+        def replay() -> T:
+            graph.replay()
+            return outputs
+
+        return replay
+
+    def forget(self) -> None:
+        self._graphs.clear()
+
+    def close(self) -> None:
+        self.forget()
+        _SPARE_STREAMS[self._device].append(self._stream)
+
+
+def _captured(call: Callable[[], T], others: Iterable[torch.cuda.CUDAGraph]) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Capture on the current stream. The graph shares scratch memory with the `others`, so they must never overlap."""
+    graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in others), None)
+    with _ONE_CAPTURE:
+        try:
+            # Other streams go on with their own work meanwhile.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                return graph, call()
+            finally:
+                graph.capture_end()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ConversionError(
+                f"This model cannot be captured as a CUDA graph: {brief(error.__context__ or error)}. Code that "
+                "reads a tensor's values on the CPU is the usual cause. Set engine.options.cuda_graphs=false."
+            ) from error

@@ -9,7 +9,7 @@ from pipeline.devices import vulkan
 from pipeline.devices.cpu import cpu_name
 from pipeline.devices.device import Device, DeviceType, require_macos
 from pipeline.devices.nvidia import no_cuda_because
-from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target
+from pipeline.engines.base import DeviceFacts, Engine, OperatorTime, Session, Target, overlapping_streams
 from pipeline.engines.decoder import Decoder
 from pipeline.engines.recogniser import Recogniser
 from pipeline.engines.seq2seq import Seq2SeqDecoder
@@ -48,8 +48,10 @@ class TorchEngine(Engine):
 
     def best_streams(self, model: Model, target: Target) -> int:
         """A few streams at most, since the callers take turns at Python's lock between operators."""
-        can_share = target.device.type is DeviceType.CPU and _is_stateless(model)
-        return math.gcd(target.threads, MOST_STREAMS) if can_share else 1
+        if not _is_stateless(model) or self.options.get("cuda_graphs"):
+            return 1
+        is_cpu = target.device.type is DeviceType.CPU
+        return math.gcd(target.threads, MOST_STREAMS) if is_cpu else overlapping_streams(model, target)
 
     def decoder_rank(self, device: Device) -> int:
         return 3
@@ -101,10 +103,9 @@ class TorchEngine(Engine):
         return TorchSession(model, target, CudaOptions(**self.options))
 
     def open_decoder(self, model: Model, target: Target) -> Decoder:
-        self._refuse_cuda_graphs()
         from pipeline.engines.torch.decoder import TorchDecoder
 
-        return TorchDecoder(model, target, bool(self.uses_tf32(target)))
+        return TorchDecoder(model, target, bool(self.uses_tf32(target)), self.options.get("cuda_graphs"))
 
     def seq2seq_rank(self, device: Device) -> int:
         return 2
@@ -112,7 +113,8 @@ class TorchEngine(Engine):
     def open_seq2seq(
         self, model: Model, start_id: int, end_ids: Sequence[int], target: Target, count: int
     ) -> list[Seq2SeqDecoder]:
-        self._refuse_cuda_graphs()
+        if self.options.get("cuda_graphs"):
+            raise UnsupportedError("torch's cuda_graphs does not apply to an encoder-decoder model. Remove it.")
         from pipeline.engines.torch.seq2seq import TorchSeq2Seq
 
         return [TorchSeq2Seq(model, start_id, target, bool(self.uses_tf32(target))) for _ in range(count)]
@@ -139,10 +141,6 @@ class TorchEngine(Engine):
     def check_device(self, device: Device) -> None:
         if device.type is not DeviceType.CUDA and (on := [key for key in CUDA_ONLY if self.options.get(key)]):
             raise UnsupportedError(f"{self.name}'s {on[0]} exists on CUDA only, and this is {device}. Remove it.")
-
-    def _refuse_cuda_graphs(self) -> None:
-        if self.options.get("cuda_graphs"):
-            raise UnsupportedError("torch's cuda_graphs does not apply to generation. Remove it, or set task=tensors.")
 
 
 def _is_stateless(model: Model) -> bool:

@@ -14,7 +14,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from pipeline.engines.likelihood import Logits
 from pipeline.engines.slots import Feed, Slots
+from pipeline.engines.torch.captured_steps import CapturedSteps
 from pipeline.engines.torch.device import set_tf32
+from pipeline.engines.torch.tokens import chosen, likeliest_tokens
 
 ATTENTION = "pipeline_slots"
 #: Model types that tell attention of their sliding windows.
@@ -26,6 +28,8 @@ ARCHITECTURES = (
     *("cohere", "gemma", "glm4", "gpt2", "gpt_bigcode", "gpt_neox", "granite", "llama", "olmo", "olmo2", "opt"),
     *("phi", "smollm3"),
 )
+#: A token's experts are chosen on the host, so no step of these can be recorded.
+MIXTURES = ("mixtral", "qwen3_moe")
 #: The other kinds of rotary embedding depend on the longest row in a call.
 FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
@@ -47,21 +51,34 @@ def takes_slots(module: Any) -> bool:
 
 
 class TorchSlots(Slots):
-    def __init__(self, module: Any, tf32: bool) -> None:
-        self._module, self._tf32 = module, tf32
-        self._count = self._length = 0
-        #: Each layer's keys and values, as 2 x slots x heads x length x head size. The first step makes them.
+    def __init__(self, module: Any, tf32: bool, captured: CapturedSteps | None = None) -> None:
+        """With `captured`, a step in which every row has one token is replayed."""
+        self._module, self._tf32, self._captured = module, tf32, captured
+        self.device: torch.device = module.device
+        self.count = self.length = 0
+        #: Each layer's keys and values, as 2 x slots x heads x places x head size. The first step makes them.
         self._layers: dict[torch.nn.Module, torch.Tensor] = {}
+        if captured:
+            # A step with a prompt in it runs eagerly, and takes as long as several replays however few its tokens.
+            self.prefill_tokens, self.steps_between_joins = 4096, 8
 
     @torch.inference_mode()
     def resize(self, count: int, length: int, kept: Sequence[tuple[int, int]]) -> None:
-        self._count, self._length = count, length
+        if self._captured and not kept and (count, length) == (self.count, self.length):
+            for cache in self._layers.values():
+                cache.zero_()
+            return
+        if self._captured:
+            self._captured.forget()
         if not kept:
             self._layers.clear()
+        # If memory runs out below, no later call may take the layers for whole.
+        self.count = self.length = 0
         for layer, old in self._layers.items():
-            self._layers[layer] = new = self._empty(old[0])
+            self._layers[layer] = new = _empty(old[0], count, length)
             for slot, (source, held) in enumerate(kept):
                 new[:, slot, :, :held] = old[:, source, :, :held]
+        self.count, self.length = count, length
 
     @torch.inference_mode()
     def copy(self, source: int, target: int, length: int) -> None:
@@ -70,32 +87,39 @@ class TorchSlots(Slots):
 
     @torch.inference_mode()
     def forward(self, feeds: Sequence[Feed]) -> Sequence[Logits | int]:
-        config, device = self._module.config, self._module.device
-        if device.type == "cuda":
+        if self.device.type == "cuda":
             set_tf32(self._tf32)
-        step = _Step(self, feeds, device)
         wanting = [slot for slot, feed in enumerate(feeds) if feed.wants_logits]
-        ids = torch.tensor([[token for feed in feeds for token in feed.tokens]], device=device)
+        if self._captured and len(wanting) == len(feeds) and (outputs := self._captured.run(self, feeds)):
+            return chosen(feeds, *outputs, samples=True)
+        step = _Step(self, feeds, self.device)
+        ids = torch.tensor([token for feed in feeds for token in feed.tokens], device=self.device)
+        logits = self.logits(ids, step.positions, step, step.last[wanting])
+        if self.device.type == "cpu" and not self._captured:
+            return list(logits.float().numpy())
+        samples = self.device.type != "mps"
+        return chosen([feeds[slot] for slot in wanting], logits, likeliest_tokens(logits), samples)
+
+    def logits(self, ids: torch.Tensor, positions: torch.Tensor, step: Any, kept: Any) -> torch.Tensor:
+        """Of the tokens at the places `kept`, or with 0 of all. `step` does the attention."""
+        config = self._module.config
         usual, config._attn_implementation = config._attn_implementation, ATTENTION
         try:
-            given = {"position_ids": step.positions[None], "logits_to_keep": step.last[wanting], "slots_step": step}
-            logits = self._module(ids, use_cache=False, return_dict=True, **given).logits[0]
+            given = {"position_ids": positions[None], "logits_to_keep": kept, "slots_step": step}
+            logits: torch.Tensor = self._module(ids[None], use_cache=False, return_dict=True, **given).logits[0]
         finally:
             config._attn_implementation = usual
-        if device.type != "cpu" and all(feeds[slot].is_greedy for slot in wanting):
-            best, tokens = logits.max(dim=-1)
-            if best.isfinite().all():
-                return list(tokens.tolist())
-        return list(logits.float().cpu().numpy())
+        return logits
 
     def cache_of(self, layer: torch.nn.Module, keys: torch.Tensor) -> torch.Tensor:
         if layer not in self._layers:
-            self._layers[layer] = self._empty(keys)
+            self._layers[layer] = _empty(keys, self.count, self.length)
         return self._layers[layer]
 
-    def _empty(self, keys: torch.Tensor) -> torch.Tensor:
-        # Zeros, since no mask hides NaN.
-        return keys.new_zeros(2, self._count, keys.shape[1], self._length, keys.shape[3])
+
+def _empty(keys: torch.Tensor, count: int, length: int) -> torch.Tensor:
+    # Zeros, since no mask hides NaN. The last place is for rows that only pad a recorded step.
+    return keys.new_zeros(2, count, keys.shape[1], length + 1, keys.shape[3])
 
 
 class _Step:
@@ -113,6 +137,7 @@ class _Step:
             for slot, (feed, end) in enumerate(zip(feeds, ends, strict=True))
             if len(feed.tokens) > 1
         ]
+        self._are_alike = len({(feed.start, len(feed.tokens)) for feed in feeds}) == 1 < len(self._prompts)
         self._longest = max(position for _, position in places) + 1
         self._masks: dict[int | None, torch.Tensor] = {}
 
@@ -135,10 +160,12 @@ class _Step:
             output: torch.Tensor = sdpa_attention_forward(layer, queries, *held, mask[..., :length], scaling=scaling)[0]
             return output
 
+        mask, tokens, rows = self._mask(window), query[0].transpose(0, 1), slice(len(self.last))
+        if self._are_alike:
+            by_row = tokens.unflatten(0, (len(self.last), -1)).transpose(1, 2)
+            return attended(by_row, rows, self._longest, mask[None, None, self._prompts[0][1]]).flatten(0, 1)[None]
         # Every row's last token in one call, and then a call for each piece of a prompt.
-        mask, tokens = self._mask(window), query[0].transpose(0, 1)
         output = tokens.new_empty(tokens.shape)
-        rows = slice(len(self.last))
         output[self.last] = attended(tokens[self.last, :, None], rows, self._longest, mask[self.last, None, None])[:, 0]
         for slot, span, length in self._prompts:
             output[span] = attended(query[:, :, span], slice(slot, slot + 1), length, mask[None, None, span])[0]
@@ -159,7 +186,7 @@ def _attention(
     value: torch.Tensor,
     attention_mask: Any,
     *,
-    slots_step: _Step,
+    slots_step: Any,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,

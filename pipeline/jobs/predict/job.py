@@ -127,6 +127,8 @@ class Predict(PredictConfig, Job):
                 raise RunError(f"{error} Is the cluster's head still up? Finished rows are kept.") from error
             raise
         record.engine.update(predicted.engine, copies_timed=True)
+        if (plan.build.is_accelerated or plan.build.other_devices) and predicted.metrics["rows_computed"]:
+            record.metrics.update(device_busy=_busy_share(predicted))
         record_results(record, predicted, plan.output if isinstance(plan, FolderPlan) else plan.delivery.output)
         if self.profile:
             add_profile(context, context.samples.checks(PROFILED_ROWS, plan.build.target.device, calibrated=False))
@@ -187,6 +189,12 @@ class Predict(PredictConfig, Job):
         if task.file_column:
             return FileJournal(home, key, self.output_file(context).place, *task.file_column)
         return Journal(home, key, Journal(former_home, former))
+
+
+def _busy_share(predicted: Predicted) -> float:
+    """The share of the job's time that its streams spent in calls of the model. Otherwise they waited for the host."""
+    metrics = predicted.metrics
+    return float(min(1, metrics["infer_s"] / predicted.engine["streams"] / metrics["predict_s"]))
 
 
 def list_input_files(record: RunRecord, data: Dataset) -> None:

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 def predict(plan: PredictPlan | FolderPlan) -> Predicted:
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.build.target.threads))
     with ExitStack() as stack:
-        meter, start = DeviceMeter(plan.build.target.device), time.perf_counter()
-        graphs = [stack.enter_context(graph) for graph in plan.build.open_streams(plan.streams)]
+        meter, start = DeviceMeter(*plan.build.devices), time.perf_counter()
+        graphs = [stack.enter_context(graph) for graph in plan.build.open_on_devices(plan.streams)]
         opening = {"open_ms": (time.perf_counter() - start) * 1000}
         predictor = plan.warm_predictor(graphs)
         end_start_up()
