@@ -1,14 +1,13 @@
-"""The most rows a second that this host could feed an accelerator: a predict job whose model costs next to nothing.
+"""How fast this host could feed an accelerator: predict jobs whose model costs next to nothing.
 
-    python benchmarks/host.py SENTENCES [--rows N] [--rounds N] [--against CHECKOUT]
+    python benchmarks/host.py DATA [--rounds N] [--against CHECKOUT]
 
-SENTENCES is a CSV file with a column `text`. The job has MiniLM's tokenizer and width, and writes Parquet. Each round
-also times the tokenizer alone, and the same job from another checkout if one is given.
+DATA is as for gpu.py. One job has MiniLM's tokenizer and width, the other ResNet-50's processor and classes, and both
+write Parquet. Each round also times the tokenizer alone, or Pillow alone in a process on every core, and the same job
+from another checkout if one is given.
 """
 
 import argparse
-import csv
-import itertools
 import json
 import shutil
 import statistics
@@ -16,86 +15,113 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import distinct
 import numpy as np
+from gpu_peers import MINILM, RESNET, folder_of
 
-from pipeline.sources.hub import HubSource
+from pipeline.devices.cpu import usable_cores
 
-MINILM, WIDTH = "sentence-transformers/all-MiniLM-L6-v2", 384
+SENTENCES, IMAGES = 100_000, 1000
 #: Each row's vector is made of two of its tokens, so that it compresses as badly as a real one.
-GRAPH = f"""<ir_version: 9, opset_import: ["": 18]>
-net (int64[N,T] input_ids, int64[N,T] attention_mask, int64[N,T] token_type_ids)
-    => (float[N,{WIDTH}] sentence_embedding) {{
+EMBEDDER = """
+net (int64[N,T] input_ids, int64[N,T] attention_mask, int64[N,T] token_type_ids) => (float[N,384] sentence_embedding) {
     two = Gather<axis=1>(input_ids, places)
     rows = Mod(two, size)
     vectors = Gather(table, rows)
     sentence_embedding = ReduceSum<keepdims=0>(vectors, axis)
-}}"""
+}"""
+CLASSIFIER = """
+net (float[N,3,224,224] pixel_values) => (float[N,1000] logits) {
+    means = GlobalAveragePool(pixel_values)
+    colours = Flatten(means)
+    logits = MatMul(colours, table)
+}"""
 
 
-def distinct_sentences(file, count, to):
-    """The sentences over and over, numbered, since a job computes equal rows once."""
-    with file.open(newline="", encoding="utf-8") as opened:
-        texts = list(dict.fromkeys(row["text"] for row in csv.DictReader(opened)))
-    numbered = (f"{text} {round_}" if round_ else text for round_ in itertools.count() for text in texts)
-    rows = list(itertools.islice(numbered, count))
-    with to.open("w", newline="", encoding="utf-8") as written:
-        csv.writer(written).writerows([cell] for cell in ["text", *rows])
-    return rows
-
-
-def free_model(folder):
+def save_model(folder, graph, weights, repo, *side_files):
     import onnx
 
-    table = np.random.default_rng(0).standard_normal((2048, WIDTH), np.float32)
-    weights = {"table": table, "places": np.array([1, 2]), "size": np.array(len(table)), "axis": np.array([1])}
-    model = onnx.parser.parse_model(GRAPH)
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     folder.mkdir()
     onnx.save(model, folder / "model.onnx")
-    return Path(shutil.copy(HubSource(repo=MINILM).load().path / "tokenizer.json", folder))
+    for name in side_files:
+        shutil.copyfile(Path(folder_of(repo), name), folder / name)
 
 
-def job_seconds(checkout, scratch):
-    job = ["model=files", f"model.path={scratch}/model", "job=predict", f"data.path={scratch}/rows.csv", "device=cpu"]
-    job += ["tracking=none", f"output_dir={scratch}/runs", f"job.output={scratch}/out.parquet", "job.overwrite=true"]
+def embedding(data, scratch):
+    from tokenizers import Tokenizer
+
+    table = np.random.default_rng(0).standard_normal((2048, 384), np.float32)
+    weights = {"table": table, "places": np.array([1, 2]), "size": np.array(len(table)), "axis": np.array([1])}
+    save_model(scratch / "model", EMBEDDER, weights, MINILM, "tokenizer.json")
+    texts = distinct.column_of(rows := distinct.sentences(data, SENTENCES, scratch))
+    (tokenizer := Tokenizer.from_file(str(scratch / "model/tokenizer.json"))).no_padding()
+
+    def tokenise():
+        for first in range(0, len(texts), 4096):
+            _ = [each.ids for each in tokenizer.encode_batch_fast(texts[first : first + 4096])]
+
+    return rows, "the tokenizer", tokenise
+
+
+def decoded(path):
+    from PIL import Image
+
+    image = Image.open(path).convert("RGB")
+    image.resize([256 * side // min(image.size) for side in image.size], Image.BICUBIC)
+
+
+def classifying(data, scratch):
+    weights = {"table": np.random.default_rng(0).standard_normal((3, 1000), np.float32)}
+    save_model(scratch / "model", CLASSIFIER, weights, RESNET, "config.json", "preprocessor_config.json")
+    files = distinct.column_of(rows := distinct.photos(data, IMAGES, scratch))
+
+    def decode():
+        with ProcessPoolExecutor(usable_cores()) as pool:
+            list(pool.map(decoded, files, chunksize=32))
+
+    return rows, "Pillow", decode
+
+
+def job_seconds(checkout, rows):
+    home = rows.parent
+    job = ["model=files", f"model.path={home}/model", "job=predict", f"data.path={rows}", "device=cpu", "tracking=none"]
+    job += [f"output_dir={home}/runs", f"job.output={home}/out.parquet", "job.overwrite=true"]
     subprocess.run([sys.executable, "-m", "pipeline", *job], cwd=checkout, check=True, capture_output=True)
-    record = json.loads(max((scratch / "runs").glob("*/result.json"), key=lambda f: f.stat().st_mtime).read_text())
+    record = json.loads(max(home.glob("runs/*/result.json"), key=lambda file: file.stat().st_mtime).read_text())
     assert record["metrics"]["rows_computed"] == record["metrics"]["rows"]
     return record["stages"]["execute"]["seconds"]
 
 
-def tokenizer_seconds(file, texts):
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(file))
-    tokenizer.no_padding()
+def seconds_of(work):
     start = time.perf_counter()
-    for first in range(0, len(texts), 4096):
-        _ = [each.ids for each in tokenizer.encode_batch_fast(texts[first : first + 4096])]
+    work()
     return time.perf_counter() - start
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sentences", type=Path)
-    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("data", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--against", type=Path)
     flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        texts = distinct_sentences(flags.sentences, flags.rows, scratch / "rows.csv")
-        tokenizer = free_model(scratch / "model")
-        ways = {"tokenizer alone": lambda: tokenizer_seconds(tokenizer, texts)}
-        ways["this checkout"] = lambda: job_seconds(Path(__file__).parents[1], scratch)
-        ways |= {str(flags.against): lambda: job_seconds(flags.against, scratch)} if flags.against else {}
-        rounds = [{name: way() for name, way in ways.items()} for _ in range(flags.rounds)]
-    for name in ways:
-        shares = sorted(each["tokenizer alone"] / each[name] for each in rounds)
-        rate, share = len(texts) / statistics.median(each[name] for each in rounds), statistics.median(shares)
-        print(f"{name}: {rate:,.0f} rows/s, {share:.2f} of the tokenizer's ({shares[0]:.2f}-{shares[-1]:.2f})")
+    for work in (embedding, classifying):
+        with tempfile.TemporaryDirectory() as folder:
+            rows, peer, alone = work(flags.data, Path(folder))
+            ways = {peer: partial(seconds_of, alone), "ours": partial(job_seconds, Path(__file__).parents[1], rows)}
+            ways |= {str(flags.against): partial(job_seconds, flags.against, rows)} if flags.against else {}
+            rounds = [{name: way() for name, way in ways.items()} for _ in range(flags.rounds)]
+            count = len(distinct.column_of(rows))
+        for name in ways:
+            ratios = sorted(each[name] / each["ours"] for each in rounds)
+            rate = count / statistics.median(each[name] for each in rounds)
+            spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
+            print(f"{work.__name__}, {name}: {rate:,.0f} rows/s; ours is {spread} times that", flush=True)
 
 
 if __name__ == "__main__":

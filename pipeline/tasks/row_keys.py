@@ -3,6 +3,7 @@
 import marshal
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
@@ -17,12 +18,14 @@ from pipeline.data.arrays import is_list, to_numpy
 from pipeline.data.dataset import Dataset
 from pipeline.data.formats import MEDIA
 from pipeline.data.rows import Rows
+from pipeline.devices.cpu import usable_cores
 from pipeline.tasks.base import Task
 
 #: What stands for a file's content.
 OfFile = Callable[[Path], Any]
 
 KEY_BYTES = 16
+FILES_PER_THREAD = 16
 PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 #: It spells out each value's type and length. Later ones also record which equal values are one object.
 MARSHAL_VERSION = 2
@@ -86,11 +89,20 @@ def _as_plain(part: Sequence[Any], rows: Rows, of_file: OfFile) -> Sequence[Any]
     if PLAIN.issuperset(map(type, part)):
         return part
     cells: list[Any] = [None] * len(part)
-    for position, cell in enumerate(part):
-        try:
-            cells[position] = _plain(cell, of_file)
-        except (OSError, ValueError, RecursionError):
-            rows.problems.setdefault(position, "it cannot be read")
+
+    def fill(positions: range) -> None:
+        for position in positions:
+            try:
+                cells[position] = _plain(part[position], of_file)
+            except (OSError, ValueError, RecursionError):
+                rows.problems.setdefault(position, "it cannot be read")
+
+    # Reading and digesting a file leave Python's lock free, and no row can start until all are done.
+    if (threads := min(usable_cores(), len(part) // FILES_PER_THREAD)) > 1 and isinstance(part[0], Path):
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, (range(first, len(part), threads) for first in range(threads))))
+    else:
+        fill(range(len(part)))
     return cells
 
 
