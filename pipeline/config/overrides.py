@@ -1,7 +1,7 @@
 """Turn overrides as people type them into overrides that Hydra takes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -15,8 +15,6 @@ from pipeline.config.text_keys import is_one_text, is_template, is_text
 from pipeline.config.yaml_limits import DEEPEST
 from pipeline.errors import RequestError
 
-#: `device=cuda:0` or `device.index=0`, for a run or for a step.
-NAMES_AN_INDEX = re.compile(r"([^=]*[.+])?device(\.index=|=\W?\w+\\?:)")
 ASSIGNMENT = re.compile(r"(?P<prefix>\+\+|\+|~|)(?P<key>[\w.@/$:-]+)=(?P<value>.*)", re.DOTALL)
 # Mappings whose keys are the user's to choose, so that adding one needs no `+`.
 OPEN_MAPPING = re.compile(
@@ -136,12 +134,3 @@ def without_secrets(key: str, value: str, vault: Vault) -> str:
         choices = [override.value()]
     hidden = replace_secrets(choices, vault.reference, override.key_or_group)
     return ",".join(map(to_override_value, hidden)) if hidden != choices else value
-
-
-def named_device_index(config: Mapping[str, Any], overrides: Sequence[str]) -> int | None:
-    """The index of the device that a run asks for by number. In a config, 0 is also the default, and names none."""
-    for provider in config["engine"].get("providers", ()):
-        if isinstance(provider, Mapping) and type(provider.get("device_id")) is int:
-            return int(provider["device_id"])
-    index = int(config["device"]["index"])
-    return index if index or any(map(NAMES_AN_INDEX.match, overrides)) else None

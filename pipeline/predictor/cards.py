@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pipeline.build.build import Build
-from pipeline.config.overrides import named_device_index
+from pipeline.config.device_index import named_device_index
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.choice import open_device
 from pipeline.errors import RequestError, UnavailableError, UnsupportedError

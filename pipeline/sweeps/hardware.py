@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from pipeline.cache.store import cache_folder, key_of
-from pipeline.config.overrides import named_device_index
+from pipeline.config.device_index import named_device_index
 from pipeline.devices.cpu import core_of, usable_cores
 from pipeline.devices.nvidia import cards
 from pipeline.engines.xla.devices import has_tpu_runtime

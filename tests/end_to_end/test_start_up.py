@@ -152,3 +152,9 @@ def test_mlflow_is_imported_whole_where_it_cannot_be_in_part():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["RUNNING"], done.stderr
+
+
+def test_a_worker_imports_no_hydra():
+    program = "import sys, pipeline.runs.preload, pipeline.stages, pipeline.jobs.predict.job; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert {"hydra", "omegaconf"}.isdisjoint(imported.split())

@@ -7,7 +7,7 @@ from sentence_transformers import SentenceTransformer
 
 import pipeline
 from pipeline import Predictor
-from pipeline.config.overrides import named_device_index
+from pipeline.config.device_index import named_device_index
 from pipeline.engines.onnxruntime import OnnxRuntimeEngine
 from pipeline.process.parent import quietly
 from tests.makers import records, write
