@@ -5,11 +5,10 @@
 `conformance` and `tests` check answers. The others time, so leave the machine idle. Each finding is printed and added
 to FOLDER/PART.jsonl at once, and one that fails does not stop the next.
 
-DATA holds stsb/sentences.csv (a column `text`) and JPEG files under imagenet/. `embed` and `images` repeat them.
+DATA holds stsb/sentences.csv (a column `text`) and JPEG files under imagenet/. Large inputs are made from them.
 """
 
 import argparse
-import csv
 import itertools
 import json
 import logging
@@ -21,6 +20,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import distinct
 import numpy as np
 import pyarrow.parquet as pq
 from gpu_peers import NEW_TOKENS, PROMPT_TOKENS
@@ -30,12 +30,15 @@ from pipeline.devices.cpu import cpu_name, usable_cores
 from pipeline.devices.nvidia import nvidia_gpus
 from pipeline.process.parent import in_fresh_process
 
-SENTENCES, IMAGES = 200_000, 10_000
+SENTENCES, IMAGES, PROMPTS = 200_000, 10_000, 256
+#: Beside the defaults: what the second stream and pinned memory gain.
+WAYS = {"": [], ", one stream, pageable": ["streams=1", "engine.options.pin_memory=false"]}
 GRAPHS = {
     "onnxruntime": "engine.providers=[{name:CUDAExecutionProvider,enable_cuda_graph:true}]",
     "torch": "engine.options.cuda_graphs=true",
     "torch_compile": "engine.options.cuda_graphs=true",
 }
+EAGER = "engine.options.cuda_graphs=false"
 
 
 def run(*overrides):
@@ -127,18 +130,20 @@ def predictions(model, data, engine, rounds, likeness, *overrides):
     records = [run(*job) for _ in range(rounds)]
     table = pq.read_table(SCRATCH / "out.parquet")
     rates = [len(table) / record.stages.execute.seconds for record in records]
-    return {"rows_per_s": rates, "likeness": likeness(table), "metrics": records[-1].metrics}
+    last = records[-1]
+    assert last.metrics.rows_computed == len(table)
+    return {"rows_per_s": rates, "likeness": likeness(table), "metrics": last.metrics, "engine": last.engine}
 
 
-def repeated(name, column, values, count):
-    with (SCRATCH / name).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([value] for value in [column, *itertools.islice(itertools.cycle(values), count)])
-    return SCRATCH / name
+def each_way(model, data, rounds, likeness):
+    for engine, (name, overrides) in itertools.product(("onnxruntime", "torch"), WAYS.items()):
+        yield engine + name, partial(predictions, model, data, engine, rounds, likeness, *overrides)
+    for engine in ("onnxruntime", "torch") if (count := len(nvidia_gpus())) > 1 else ():
+        yield f"{engine}, all cards", partial(predictions, model, data, engine, rounds, likeness, f"streams={count}")
 
 
 def embed(flags):
-    with (flags.data / "stsb/sentences.csv").open(newline="", encoding="utf-8") as file:
-        data = repeated("sentences.csv", "text", [each["text"] for each in csv.DictReader(file)], SENTENCES)
+    data = distinct.sentences(flags.data, SENTENCES, SCRATCH)
     answers = SCRATCH / "embeddings.npy"
 
     def least_cosine(table):
@@ -147,34 +152,43 @@ def embed(flags):
         return ((ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)).min()
 
     yield "sentence-transformers", partial(peer, "embed", data, answers, flags.rounds)
-    for engine in ("onnxruntime", "torch"):
-        yield engine, partial(predictions, "minilm", data, engine, flags.rounds, least_cosine)
+    yield from each_way("minilm", data, flags.rounds, least_cosine)
 
 
 def images(flags):
-    files = sorted(file for file in (flags.data / "imagenet").rglob("*") if file.suffix.lower() in (".jpg", ".jpeg"))
-    data, answers = repeated("images.csv", "image", [file.absolute() for file in files], IMAGES), SCRATCH / "labels.npy"
+    data, answers = distinct.photos(flags.data, IMAGES, SCRATCH), SCRATCH / "labels.npy"
 
     def same_labels(table):
         return np.mean(np.array(table["prediction"].to_pylist()) == np.load(answers))
 
     yield "DataLoader", partial(peer, "images", data, answers, flags.rounds)
-    for engine in ("onnxruntime", "torch"):
-        yield engine, partial(predictions, "resnet50", data, engine, flags.rounds, same_labels)
+    yield from each_way("resnet50", data, flags.rounds, same_labels)
 
 
 def decode(flags):
-    def time_it(engine, rows):
+    def time_it(engine, rows, *overrides):
         job = ["model=smollm2", f"engine={engine}", "precision=bf16", f"batch_size={rows}", "job.repeats=1"]
-        job += [f"data.sequence_length={PROMPT_TOKENS}", f"task.max_new_tokens={NEW_TOKENS}"]
+        job += [f"data.sequence_length={PROMPT_TOKENS}", f"task.max_new_tokens={NEW_TOKENS}", *overrides]
         return {"metrics": run(*job, "job.duration_s=1", "job.warmup=1", f"job.min_calls={flags.rounds}").metrics}
 
     yield "transformers", partial(peer, "decode", (1, 64), flags.rounds)
     for engine, rows in itertools.product(("torch", "onnxruntime_genai"), (1, 64)):
         yield f"{engine}, batch {rows}", partial(time_it, engine, rows)
+    for rows in (1, 64):
+        yield f"torch with no graphs, batch {rows}", partial(time_it, "torch", rows, EAGER)
 
 
-PARTS = {part.__name__: part for part in (conformance, tests, meters, p50, row, embed, images, decode)}
+def replies(flags):
+    """A job whose rows come and go, with CUDA graphs and without, greedy and sampled."""
+    job = ["model=smollm2", "engine=torch", "precision=bf16", "job=predict", "task.max_new_tokens=128"]
+    job += [f"data.path={distinct.sentences(flags.data, PROMPTS, SCRATCH)}"]
+    ways = itertools.product({"graphs": [], "no graphs": [EAGER]}.items(), (0, 0.8))
+    for (name, overrides), temperature in ways:
+        given = [*job, *overrides, f"task.temperature={temperature}"]
+        yield f"{name}, temperature {temperature}", lambda given=given: {"metrics": run(*given).metrics}
+
+
+PARTS = {part.__name__: part for part in (conformance, tests, meters, p50, row, embed, images, decode, replies)}
 
 
 def main():
@@ -185,8 +199,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases whose name holds one of these")
     flags = parser.parse_args()
-    if flags.data is None and {"embed", "images"} & set(flags.parts):
-        parser.error("embed and images need --data")
+    if flags.data is None and {"embed", "images", "replies"} & set(flags.parts):
+        parser.error("embed, images and replies need --data")
     logging.disable(logging.WARNING)
     flags.save.mkdir(parents=True, exist_ok=True)
     print(nvidia_gpus(), f"{cpu_name()}, {usable_cores()} cores")

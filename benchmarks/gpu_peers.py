@@ -1,11 +1,11 @@
 """What `gpu.py` compares with, each in a fresh process. A clock covers the work alone, after a warm-up."""
 
-import csv
 import itertools
 import statistics
 import time
 
 import numpy as np
+from distinct import column_of
 
 from pipeline.devices.cpu import usable_cores
 from pipeline.sources.hub import HubSource
@@ -17,11 +17,6 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 32
 
 def folder_of(repo):
     return str(HubSource(repo=repo).load().path)
-
-
-def column_of(path):
-    with path.open(newline="", encoding="utf-8") as file:
-        return [value for (value,) in csv.reader(file)][1:]
 
 
 def timed(work, *arguments, **options):
@@ -112,7 +107,7 @@ def images(data, answers, rounds):
 
 
 def one_row(tokens):
-    """The p50 of transformers at fp16, in ms, from NumPy arrays to NumPy arrays."""
+    """The p50 of transformers at fp16, in ms, from NumPy arrays to a normalised vector."""
     import torch
     import transformers
 
@@ -122,7 +117,7 @@ def one_row(tokens):
     @torch.inference_mode()
     def call():
         outputs = model(**{name: torch.from_numpy(array).to("cuda") for name, array in feeds.items()})
-        return outputs.last_hidden_state.float().cpu().numpy()
+        return torch.nn.functional.normalize(outputs.last_hidden_state.float().mean(1)).cpu().numpy()
 
     return statistics.median([timed(call)[0] for _ in range(300)][50:]) * 1000
 

@@ -1,5 +1,6 @@
 """These need an NVIDIA GPU, and each engine's CUDA build."""
 
+import copy
 import ctypes.util
 import json
 from pathlib import Path
@@ -12,7 +13,12 @@ import torch
 import pipeline
 from pipeline import CUDAExecutionProvider, Device, GraphBuilder, PipelineError, RunError, read_model
 from pipeline.devices.nvidia import cards
+from pipeline.devices.pinned import Staging
+from pipeline.engines.torch.captured_steps import CapturedSteps
+from pipeline.engines.torch.cuda import CudaRecorder
+from pipeline.engines.torch.slots import ARCHITECTURES, MIXTURES, TorchSlots
 from pipeline.sources.python import PythonSource
+from tests.engines.test_slots import SETTINGS, assert_as_generate, tiny
 from tests.language import PROMPTS, from_transformers
 from tests.makers import BRIEF, photo, predict, records, save_onnx, write
 
@@ -47,6 +53,7 @@ def test_the_record_names_the_card_and_what_it_took(command, bert, engine):
         ["engine=torch_compile", "engine.options.mode=reduce-overhead"],
         ["engine=onnxruntime", "streams=2", "threads=2"],
         ["engine=onnxruntime", "engine.options.io_binding=false"],
+        ["engine=onnxruntime", "engine.options.pin_memory=false"],
         ["engine=onnxruntime", "engine.options.fusion=on"],
         ["engine=onnxruntime", ORT_GRAPHS],
         ["engine=onnxruntime", ORT_GRAPHS, "engine.options.buckets=false"],
@@ -165,6 +172,7 @@ def test_generation_gives_transformers_text_and_a_seed_gives_the_cpus(llama, eng
     on_cuda, sampled = ["device=cuda", f"engine={engine}"], ["task.temperature=0.9", "task.max_new_tokens=24"]
     columns, record = predict(llama, prompts, *on_cuda, "task.max_new_tokens=24")
     assert record.device.resolved == "cuda:0"
+    assert engine != "torch" or record.metrics.compile_s > 0
     assert columns["prediction"] == from_transformers(llama, PROMPTS, 24)
     assert predict(llama, prompts, *on_cuda, *sampled)[0] == predict(llama, prompts, "engine=torch", *sampled)[0]
 
@@ -172,3 +180,51 @@ def test_generation_gives_transformers_text_and_a_seed_gives_the_cpus(llama, eng
 def test_with_nothing_chosen_a_run_takes_the_card(quick):
     record = pipeline.run([*quick, "tracking=none"])
     assert (record.device.resolved, record.engine.name) == ("cuda:0", "onnxruntime")
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+def test_processing_is_on_the_card_and_the_summary_names_the_limit(command, resnet, bert, engine):
+    Path("photos").mkdir()
+    photo(0).save("photos/0.png")
+    for model, data in ((resnet, "photos"), (bert, SENTENCES)):
+        job = ["model=files", f"model.path={model}", "job=predict", f"data.path={data}", "precision=fp16"]
+        assert "Limit: the " in command(*job, f"engine={engine}", "device=cuda", "tracking=none").stdout
+    assert {each.build.processing.on_device[0] for each in records()} == {"pixel scaling", "postprocessing"}
+
+
+def test_staged_inputs_are_pinned():
+    staging, torch_is_up = Staging(0), torch.ones(1).cuda()
+    for size in (1 << 16, 1 << 20, 1 << 17):
+        staged = staging.holding(array := np.arange(size, dtype=np.float32))
+        assert torch.from_numpy(staged).is_pinned()
+        assert torch.equal(torch.from_numpy(staged).to(torch_is_up.device).cpu(), torch.from_numpy(array))
+
+
+def test_a_job_that_outgrows_the_memory_limit_loses_no_row(bert):
+    rows = write("in.txt", "\n".join(f"{number} {'a ' * 50}" for number in range(2000)))
+    limit = f"engine.providers=[{{name:CUDAExecutionProvider,gpu_mem_limit:{2**23}}}]"
+    job = ["model=files", f"model.path={bert}", "job=predict", f"data.path={rows}", "tracking=none"]
+    record = pipeline.run([*job, "device=cuda", "engine=onnxruntime", "engine.options.fusion=off", limit])
+    assert any("ran out of memory" in warning for warning in record.warnings)
+    expected = predict(bert, rows, "engine=torch")[0]["embedding"]
+    np.testing.assert_allclose(pq.read_table(record.data.output)["embedding"].to_pylist(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind not in MIXTURES])
+def test_each_architecture_decodes_in_a_cuda_graph(kind):
+    model = tiny(kind, **SETTINGS.get(kind, {}))
+    on_card = copy.deepcopy(model).cuda()
+    steps = CapturedSteps(CudaRecorder(on_card.device), is_required=True)
+    (slots := TorchSlots(on_card, False, steps)).steps_between_joins = 2
+    assert_as_generate(model, slots)
+    assert steps.capture_s > 0
+    steps.close()
+
+
+@pytest.mark.skipif(len(cards()) < 2, reason="one card")
+@pytest.mark.parametrize("way", [["engine=torch"], ["engine=onnxruntime"], ["engine=onnxruntime", ORT_GRAPHS]])
+def test_one_job_runs_on_two_cards(bert, way):
+    columns, record = predict(bert, SENTENCES, "device=cuda", "streams=2", "batch_size=2", *way)
+    assert record.device["count"] == 2
+    expected = predict(bert, SENTENCES, "engine=torch")[0]["embedding"]
+    np.testing.assert_allclose(columns["embedding"], expected, atol=1e-4)

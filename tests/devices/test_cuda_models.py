@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def on_the_card(model, data, engine, precision, *overrides):
     job = ["job=predict", f"data.path={data}", "job.output=out.parquet", "device=cuda", "tracking=none", "threads=2"]
     record = pipeline.run([f"model={model}", *job, f"engine={engine}", f"precision={precision}", *overrides])
     assert (record.device.resolved, record.engine.precision) == ("cuda:0", precision)
-    assert not [warning for warning in record.warnings if "on the CPU" in warning]
+    assert not [warning for warning in record.warnings if re.search("on the (CPU|host)|without CUDA", warning)]
     print(model, engine, precision, *overrides, record.build, record.engine)
     return pq.read_table("out.parquet").to_pydict()
 
