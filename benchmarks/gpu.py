@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -130,9 +131,12 @@ def predictions(model, data, engine, rounds, likeness, *overrides):
     records = [run(*job) for _ in range(rounds)]
     table = pq.read_table(SCRATCH / "out.parquet")
     rates = [len(table) / record.stages.execute.seconds for record in records]
-    last = records[-1]
+    last, alike = records[-1], None
     assert last.metrics.rows_computed == len(table)
-    return {"rows_per_s": rates, "likeness": likeness(table), "metrics": last.metrics, "engine": last.engine}
+    # The peer may have failed, or been left out.
+    with suppress(FileNotFoundError):
+        alike = likeness(table)
+    return {"rows_per_s": rates, "likeness": alike, "metrics": last.metrics, "engine": last.engine}
 
 
 def each_way(model, data, rounds, likeness):

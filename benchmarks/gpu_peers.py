@@ -67,23 +67,29 @@ def embed(data, answers, rounds):
 
 
 class Photos:
-    """ResNet-50's own preparation, by torchvision."""
+    """ResNet-50's own preparation, in the calls of Pillow and torch that torchvision's transforms make."""
 
     def __init__(self, paths, processor):
-        from torchvision import transforms
+        import torch
 
-        side = processor.size["shortest_edge"]
-        resize = transforms.Resize(int(side / processor.crop_pct), transforms.InterpolationMode.BICUBIC)
-        scale = [transforms.ToTensor(), transforms.Normalize(processor.image_mean, processor.image_std)]
-        self.paths, self.prepare = paths, transforms.Compose([resize, transforms.CenterCrop(side), *scale])
+        self.paths, self.side = paths, processor.size["shortest_edge"]
+        self.short = int(self.side / processor.crop_pct)
+        self.mean, self.std = (
+            torch.tensor(each)[:, None, None] for each in (processor.image_mean, processor.image_std)
+        )
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
+        import torch
         from PIL import Image
 
-        return self.prepare(Image.open(self.paths[index]).convert("RGB"))
+        image = Image.open(self.paths[index]).convert("RGB")
+        image = image.resize([self.short * side // min(image.size) for side in image.size], Image.BICUBIC)
+        left, top = ((side - self.side) // 2 for side in image.size)
+        pixels = torch.from_numpy(np.array(image.crop((left, top, left + self.side, top + self.side))))
+        return pixels.permute(2, 0, 1).contiguous().float().div_(255).sub_(self.mean).div_(self.std)
 
 
 def images(data, answers, rounds):
