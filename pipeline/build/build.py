@@ -8,6 +8,7 @@ from typing import Any, Self
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity, Quality
 from pipeline.build.processing.graph import ProcessedGraph
+from pipeline.cache.store import key_of
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Session, Target
 from pipeline.engines.choice import DeviceChoice
@@ -41,9 +42,15 @@ class Build:
 
     @property
     def opened_model(self) -> Model:
-        """What the engine is given. A user's stage may have replaced the model that `processed` was made from."""
+        """What the engine is given. A user's stage may have changed the model or the engine since it was processed."""
         made = self.processed
-        return made if made and made.processing and made.processing.source == self.model.sha256 else self.model
+        is_current = made and made.processing and made.processing.source == key_of(self.model)
+        return made if made and is_current and self.can_process else self.model
+
+    @property
+    def can_process(self) -> bool:
+        # A user's engine may have sessions of its own, or change what ours return.
+        return type(self.engine).__module__.startswith("pipeline.") and self.engine.runs_processing(self.target)
 
     def as_one_model(self) -> Self:
         """For an export or a worker, which then need only the files of the model that is opened."""

@@ -28,7 +28,6 @@ NUMPY: Operators = {
     "at_least": np.maximum,
     "exceeds": lambda x, y: (x > y).astype(np.float32),
     "where": lambda chosen, x, y: np.where(chosen > 0, x, y),
-    "abs": np.abs,
     "sqrt": np.sqrt,
     "exp": np.exp,
     "tanh": np.tanh,

@@ -66,7 +66,7 @@ class Postprocess(Protocol):
 
 @dataclass(frozen=True)
 class Processing:
-    #: The `sha256` of the model that it was added to, and the names of that model's own outputs.
+    #: A digest of the `Model` that it was added to, and the names of that model's own outputs.
     source: str
     own_outputs: tuple[str, ...]
     scaling: PixelScaling | None = None

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ INDEPENDENT_WITHIN = 0.1
 #: A row's position in its window, and why it failed. The colon keeps them apart from a graph's output names.
 ROW, ERROR = ":row", ":error"
 NOT_THE_ROWS_FAULT = (
-    "As much has fitted before, so something else holds the memory now. Free it, or set streams=1, and run this again."
+    "Nor does a batch fit that has just run, so something else holds the memory. Free it, or set streams=1, and run "
+    "this again."
 )
 
 
@@ -96,14 +98,14 @@ class BatchRunner:
             if count == 1 or self.room.may_hold(size):
                 table = self._run_whole(encoded, positions, rows)
                 self.room.note_tried(count)
-                self.room.note_ran(size)
+                self.room.note_ran(partial(self._run_whole, encoded, positions, None))
                 return [table]
         except ConversionError:
             raise
         except NoMemoryError as error:
             if count > 1:
                 self.room.note_too_large(size, count)
-            elif self.room.has_held(size):
+            elif not self.room.is_as_before():
                 raise NoMemoryError(f"{error} {NOT_THE_ROWS_FAULT}") from error
             else:
                 return [failures({int(positions[0]): str(error).rstrip(".")})]

@@ -78,8 +78,9 @@ class BestClasses:
     def __call__(self, feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
         logits = _logits_in(outputs, self.labels)
         classes, best = best_of(logits, _scores(logits, self.problem, self.labels), self.labels, self.top_k)
-        # The sum shows NaN in a class that is not among the best.
-        return {BEST_CLASSES: classes, BEST_SCORES: best, "sum of logits": total(apply("abs", logits))}
+        # NaN may be in a class that is not among the best. It alone is neither above 0 nor below 1.
+        only_nan = apply("where", apply("exceeds", logits, 0) + apply("exceeds", 1, logits), 0, logits)
+        return {BEST_CLASSES: classes, BEST_SCORES: best, "some logit": total(only_nan)}
 
 
 def _indices(answer: Arrays) -> NDArray[np.int64]:

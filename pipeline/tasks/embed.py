@@ -188,7 +188,8 @@ class Embed(Task):
     def answer(self, feeds: Arrays, outputs: Arrays) -> Arrays:
         assert isinstance(self._postprocess, SentenceVectors)
         # A subclass may have changed these since.
-        return replace(self._postprocess, pooling=self.pooling, dimensions=self.dimensions)(feeds, outputs)
+        now = replace(self._postprocess, pooling=self.pooling, dimensions=self.dimensions)
+        return replace(now, normalize=bool(self.normalize))(feeds, outputs)
 
     def _projected_features(self, model: Model, texts: Sequence[str]) -> list[Any]:
         """Each text's vector from the whole of a model such as CLIP, and its own tokenizer."""

@@ -14,6 +14,7 @@ import transformers
 from pipeline import GraphBuilder, Predictor, RequestError, read_model
 from pipeline.config.check import checked
 from pipeline.engines.onnxruntime.session import OnnxRuntimeSession
+from pipeline.engines.torch import TorchEngine
 from pipeline.engines.torch.processing import TORCH
 from pipeline.jobs.timing import TimingPlan, measure
 from pipeline.predictor.context import context_with
@@ -57,13 +58,14 @@ def embedder(bert, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def classifier(resnet, tmp_path_factory):
-    """Twenty classes, of which 3 and 7 tie as the best."""
+    """Twenty classes, of which 0 and 1 are masked, and 3 and 7 tie as the best."""
     folder = shutil.copytree(resnet, tmp_path_factory.mktemp("many") / "model")
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 32], depths=[1, 1], num_labels=20)
     module = transformers.ResNetForImageClassification(config).eval()
     last = module.classifier[1]
     last.weight.data[[3, 7]], last.bias.data[[3, 7]] = 0, 3
+    last.bias.data[[0, 1]] = torch.finfo().min
     module.save_pretrained(folder)
     for seed in range(3):
         photo(seed).save(folder.parent / f"{seed}.png")
@@ -135,8 +137,11 @@ def test_a_builds_graph_still_gives_the_models_own_outputs_for_any_input(classif
 def test_a_model_that_a_stage_puts_in_its_place_is_the_one_that_runs(bert):
     build = built_context(on(bert, "engine=torch", *CPU), None, "config").build
     other = read_model(bert_folder("other", hidden_size=16))
-    with replace(build, model=other).open() as graph:
-        assert (graph.postprocess_key, graph.outputs[0].shape[-1]) == (None, 16)
+    for model in (other, replace(build.model, path=other.path)):
+        with replace(build, model=model).open() as graph:
+            assert (graph.postprocess_key, graph.outputs[0].shape[-1]) == (None, 16)
+    with replace(build, engine=type("OwnEngine", (TorchEngine,), {"__module__": "own"})()).open() as graph:
+        assert graph.postprocess_key is None
 
 
 def test_the_gate_keeps_a_formula_that_the_engine_gets_wrong_on_the_host(embedder, empty_cache, monkeypatch):
@@ -149,15 +154,22 @@ def test_the_gate_keeps_a_formula_that_the_engine_gets_wrong_on_the_host(embedde
         np.testing.assert_allclose(predictor.predict(TEXTS)["embedding"].to_pylist(), expected, atol=1e-5)
 
 
+def test_the_gate_checks_the_choice_of_classes_though_some_are_masked(classifier, empty_cache, monkeypatch):
+    monkeypatch.setitem(TORCH, "joined", lambda *parts: torch.cat(parts[::-1], 1))
+    build = built_context(on(classifier[0], "engine=torch", "task.top_k=2", *CPU), None, "config").build
+    assert "'classes' is not what NumPy makes" in build.notes["processing"]["reason"]
+
+
 class FirstToken(Embed):
     def prepare(self, model, data):
         super().prepare(model, data)
-        self.pooling = Pooling(("cls",))
+        self.pooling, self.normalize = Pooling(("cls",)), True
 
 
 def test_a_users_subclass_decides_its_own_pooling(bert):
     ids = transformers.AutoTokenizer.from_pretrained(bert)("a cat", return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(bert)(**ids).last_hidden_state[:, 0].detach()
+    expected /= expected.norm()
     own = ["task=embed", f"task._target_={__name__}.FirstToken", "engine=torch", *CPU]
     with Predictor.open(on(bert, *own)) as predictor:
         np.testing.assert_allclose(predictor.predict(["a cat"])["embedding"].to_pylist(), expected, atol=1e-5)

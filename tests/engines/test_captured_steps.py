@@ -1,5 +1,7 @@
 """torch's decoder as it runs on CUDA: replayed steps, and tokens chosen where the logits are."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,15 @@ def test_a_step_that_cannot_be_recorded_runs_eagerly_unless_graphs_were_asked_fo
     with pytest.raises(ConversionError):
         streamed(TorchEngine({"cuda_graphs": True}).open_decoder(source, CPU), [[5, 6]], 4)
     assert TorchEngine({"cuda_graphs": False}).open_decoder(source, CPU).compile_s is None
+
+
+def test_with_no_memory_for_a_recording_the_step_runs_eagerly_until_the_cache_changes(long_llama, monkeypatch):
+    (source, model), recorder = long_llama, replay_steps(monkeypatch)
+    decoder = TorchEngine().open_decoder(source, CPU)
+    with mock.patch.object(recorder, "record", side_effect=torch.OutOfMemoryError) as record:
+        assert streamed(decoder, [[5, 6]] * 2, 4) == [generated(model, [5, 6], 4)] * 2
+    assert streamed(decoder, [[5, 6]], 4) == [generated(model, [5, 6], 4)]
+    assert (record.call_count, recorder.replays) == (1, 3)
 
 
 def test_a_mixture_of_experts_decodes_eagerly_and_refuses_graphs(monkeypatch):

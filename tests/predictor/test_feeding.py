@@ -66,14 +66,21 @@ def test_batches_are_halved_until_they_fit_and_stay_so(predictor, caplog):
 
 def test_a_row_is_not_marked_bad_for_memory_that_something_else_took(predictor):
     assert predictor.predict({"x": [[1.0], [1.0]]})["y"].to_pylist() == [[2.0], [2.0]]
+    run = predictor.graphs[0].run
+    predictor.graphs[0].run = lambda feeds: run({"x": feeds["x"] + 10})
     with pytest.raises(NoMemoryError, match="something else holds the memory"):
-        predictor.predict({"x": [[1.0], [11.0]]})
+        predictor.predict({"x": [[1.0], [1.0]]})
 
 
-def test_a_row_that_is_larger_than_any_that_fitted_is_a_bad_row(predictor):
-    columns = predictor.predict({"x": [[11.0], [1.0]]}).to_pydict()
-    assert columns["y"] == [None, [2.0]]
-    assert "alloc" in columns["error"][0]
+@pytest.mark.parametrize("at", [0, 40])
+def test_a_row_that_alone_needs_too_much_is_a_bad_row_and_slows_no_other(predictor, at):
+    values = [[11.0 if row == at else row / 1024] for row in range(128)]
+    run, sizes = predictor.graphs[0].run, []
+    predictor.graphs[0].run = lambda feeds: sizes.append(len(feeds["x"])) or run(feeds)
+    columns = predictor.predict({"x": values}).to_pydict()
+    assert columns["y"] == [None if row == at else [2 * x] for row, (x,) in enumerate(values)]
+    assert "alloc" in columns["error"][at]
+    assert sizes[-1] == 32
 
 
 def test_a_larger_batch_is_tried_again_in_time():
@@ -81,7 +88,7 @@ def test_a_larger_batch_is_tried_again_in_time():
     room.note_too_large(80, 8)
     for _ in range(TRY_AGAIN_AFTER):
         assert room.may_hold(40) and not room.may_hold(41)
-        room.note_ran(40)
+        room.note_ran(list)
     assert room.may_hold(80) and not room.may_hold(81)
 
 

@@ -27,10 +27,7 @@ def with_processing(build: Build, settings: BuildSettings, gate: Callable[[], Ga
 
     `is_gated` says that the gate will judge the result on the run's rows. If not, it does so here, once for any rows.
     """
-    engine = build.engine
-    # A user's engine may have sessions of its own, or change what ours return.
-    is_able = type(engine).__module__.startswith("pipeline.") and engine.runs_processing(build.target)
-    if not (is_able and (settings.postprocess or settings.scaling)):
+    if not ((settings.postprocess or settings.scaling) and build.can_process):
         return build
     try:
         processing = _processing_for(build, settings, gate)
@@ -60,7 +57,7 @@ def _processing_for(build: Build, settings: BuildSettings, gate: Callable[[], Ga
     scaling, postprocess = settings.scaling, settings.postprocess
     if scaling and all((spec.name, spec.dtype) != (scaling.input, "float32") for spec in build.inputs):
         scaling = None
-    processing = Processing(build.model.sha256, tuple(shapes), scaling)
+    processing = Processing(key_of(build.model), tuple(shapes), scaling)
     if not postprocess:
         return processing
     inputs = {spec.name: Symbol(READ, argument=spec.name) for spec in build.inputs}

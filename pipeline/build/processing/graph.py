@@ -77,10 +77,10 @@ class ProcessedGraph(Graph):
         with np.errstate(all="ignore"):
             expected = processing.formula.evaluate(feeds | own) if processing.formula else {}
         # The order of scores that hold NaN means nothing, and the task fails such a row.
-        is_sound = np.logical_and.reduce([np.isfinite(array).all(axis=1) for array in expected.values()])
-        for name, wanted in expected.items():
-            got = outputs[name]
-            allowed = min(SAME_WITHIN * np.abs(wanted[is_sound]).max(initial=0), LESS_THAN_AN_INDEX)
-            if got.shape != wanted.shape or not np.allclose(got[is_sound], wanted[is_sound], rtol=0, atol=allowed):
+        is_sound = np.logical_and.reduce([~np.isnan(array).any(axis=1) for array in expected.values()])
+        for name, array in expected.items():
+            wanted, got = array[is_sound], outputs[name]
+            allowed = min(SAME_WITHIN * np.abs(wanted[np.isfinite(wanted)]).max(initial=0), LESS_THAN_AN_INDEX)
+            if got.shape != array.shape or not np.allclose(got[is_sound], wanted, rtol=0, atol=allowed):
                 raise ConversionError(f"Its '{name.removeprefix(ANSWER)}' is not what NumPy makes of the same outputs.")
         return own

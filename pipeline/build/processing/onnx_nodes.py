@@ -24,7 +24,6 @@ PLAIN = {
     "divide": "Div",
     "product": "MatMul",
     "at_least": "Max",
-    "abs": "Abs",
     "sqrt": "Sqrt",
     "exp": "Exp",
     "tanh": "Tanh",

@@ -220,14 +220,15 @@ class OnnxRuntimeEngine(Engine):
         self, provider: ExecutionProviderDispatch, model: Model, target: Target
     ) -> ExecutionProviderDispatch:
         """Give each model its own cache. CoreML keys one by the file's path, and TensorRT by its name and tensors."""
+        content = key_of(model.sha256, model.processing.identity()) if model.processing else model.sha256
         if provider.name == COREML and (given := provider.options.get("ModelCacheDirectory")):
-            folder = Path(given) / key_of(model.sha256, self.version(), provider.options, self.options)[:32]
+            folder = Path(given) / key_of(content, self.version(), provider.options, self.options)[:32]
             folder.mkdir(parents=True, exist_ok=True)
             return replace(provider, options={**provider.options, "ModelCacheDirectory": str(folder)})
         if not provider.is_on("trt_engine_cache_enable"):
             return provider
         home = Path(provider.options.get("trt_engine_cache_path") or compiler_cache("tensorrt"))
-        folder = home / key_of(model.sha256, self.uses_tf32(target))[:32]
+        folder = home / key_of(content, self.uses_tf32(target))[:32]
         folder.mkdir(parents=True, exist_ok=True)
         return replace(provider, options={**provider.options, "trt_engine_cache_path": str(folder)})
 

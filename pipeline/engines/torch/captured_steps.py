@@ -54,11 +54,13 @@ class CapturedSteps:
     def __init__(self, recorder: Recorder, is_required: bool = False) -> None:
         self._recorder, self._is_required, self._has_failed = recorder, is_required, False
         self._recorded: dict[tuple[int, int], _Recorded] = {}
+        #: Whether a recording found no memory beside this cache. A smaller one may leave enough.
+        self._is_full = False
         self.capture_s = 0.0
 
     def run(self, cache: StaticCache, feeds: Sequence[Feed]) -> Outputs | None:
         """The outputs, valid until the next step, with further rows after the feeds'. None if it must run eagerly."""
-        if self._has_failed or any(len(feed.tokens) > 1 for feed in feeds):
+        if self._has_failed or self._is_full or any(len(feed.tokens) > 1 for feed in feeds):
             return None
         rows = min(batch_bucket(len(feeds)), cache.count)
         length = min(batch_bucket(max(SHORTEST, *(feed.start + 1 for feed in feeds))), cache.length)
@@ -72,6 +74,7 @@ class CapturedSteps:
 
     def forget(self) -> None:
         """Call it before the cache's tensors are replaced, since a recording holds their addresses."""
+        self._is_full = False
         self._recorded.clear()
         self._recorder.forget()
 
@@ -89,6 +92,11 @@ class CapturedSteps:
         start = time.perf_counter()
         try:
             return _Recorded(inputs, self._recorder.record(step))
+        except torch.OutOfMemoryError:
+            log.warning("There is no memory for a CUDA graph of %d rows, so they decode without one.", inputs.shape[1])
+            self.forget()
+            self._is_full = True
+            return None
         except ConversionError as error:
             if self._is_required:
                 raise

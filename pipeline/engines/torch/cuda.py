@@ -156,6 +156,8 @@ def _captured(call: Callable[[], T], others: Iterable[torch.cuda.CUDAGraph]) -> 
     """Capture on the current stream. The graph shares scratch memory with the `others`, so they must never overlap."""
     graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in others), None)
     with _ONE_CAPTURE:
+        # During a capture, torch cannot give up the blocks that it keeps for other work.
+        torch.cuda.empty_cache()
         try:
             # Other streams go on with their own work meanwhile.
             graph.capture_begin(pool, capture_error_mode="thread_local")

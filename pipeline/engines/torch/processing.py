@@ -16,7 +16,6 @@ TORCH: Operators = {
     "at_least": torch.maximum,
     "exceeds": lambda x, y: (x > y).to(torch.float32),
     "where": lambda chosen, x, y: torch.where(chosen > 0, x, y),
-    "abs": torch.abs,
     "sqrt": torch.sqrt,
     "exp": torch.exp,
     "tanh": torch.tanh,
