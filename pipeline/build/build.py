@@ -54,9 +54,8 @@ class Build:
 
     def as_one_model(self) -> Self:
         """For an export or a worker, which then need only the files of the model that is opened."""
-        return replace(
-            self, model=replace(self.opened_model, sha256=self.model.sha256), processed=None, other_devices=()
-        )
+        model = replace(self.opened_model, sha256=self.model.sha256)
+        return replace(self, model=model, processed=None, other_devices=())
 
     def as_fed(self, feeds: Arrays) -> Arrays:
         """The inputs as they cross to the device, where pixels may be the nearest bytes."""
@@ -109,9 +108,8 @@ class Build:
             for at, device in enumerate(devices):
                 own = len(range(at, count, len(devices)))
                 # An engine that splits the CPU has one pool of threads for all its parts.
-                target = replace(
-                    self.target, device=device, threads=threads * own if self.is_accelerated else self.target.threads
-                )
+                given = threads * own if self.is_accelerated else self.target.threads
+                target = replace(self.target, device=device, threads=given)
                 graphs += map(on_failure.enter_context, replace(self, target=target).open_streams(own))
             on_failure.pop_all()
         for graph in graphs:

@@ -3,24 +3,15 @@
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
 from pipeline.build.decoder.in_flight import Entry
-from pipeline.data.rows import Rows
 from pipeline.predictor.batches import ERROR, BatchRunner
-from pipeline.tasks.batches import Encoded, Positions
+from pipeline.predictor.work import Work
 
 Window = TypeVar("Window")
-
-
-class Work(NamedTuple):
-    """Some rows of a window."""
-
-    rows: Rows
-    encoded: Encoded
-    positions: Positions
 
 
 def as_rows_end(

@@ -2,20 +2,17 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from pipeline.build.graph import Graph
-from pipeline.data.ahead import one_ahead
-from pipeline.data.arrays import fixed_width, to_arrow
+from pipeline.data.arrays import to_arrow
 from pipeline.data.memory import windows_of
 from pipeline.data.rows import Rows
 from pipeline.devices.device import Device, DeviceType
@@ -23,13 +20,13 @@ from pipeline.errors import RequestError, RunError
 from pipeline.models.model import Arrays
 from pipeline.models.reader import PathLike
 from pipeline.predictor.batches import ERROR, ROW, BatchRunner, Stopwatch, as_arrow, failures, output_names, shown
-from pipeline.predictor.continuous import Work, as_rows_end
+from pipeline.predictor.continuous import as_rows_end
 from pipeline.predictor.merging import Batch, Merger, Origin, check_choice
 from pipeline.predictor.streams import CLOSED, Streams
 from pipeline.predictor.tables import TableReader
+from pipeline.predictor.work import Done, Picked, Work, work_in
 from pipeline.tasks.base import RowError, Task
-from pipeline.tasks.batches import Batching, Encoded
-from pipeline.tasks.row_keys import says_what_it_reads
+from pipeline.tasks.batches import Batching
 from pipeline.tasks.scoring import Scorer
 
 log = logging.getLogger(__name__)
@@ -39,25 +36,9 @@ QUEUED_PER_THREAD = 16
 # Full batches of a language model's rows that are under way, so that a free slot never waits for the next row.
 BATCHES_AHEAD = 2
 FIRST_ROW = np.zeros(1, np.intp)
-Calls = Iterator[tuple["_Picked", Callable[[], list[pa.Table]]]]
-Finished = Generator[tuple["_Picked", list[pa.Table]]]
-Done = Callable[[int], Collection[int]]
+Calls = Iterator[tuple[Picked, Callable[[], list[pa.Table]]]]
+Finished = Generator[tuple[Picked, list[pa.Table]]]
 Results = Generator[tuple[int, pa.Table]]
-
-
-class _Picked(NamedTuple):
-    """The rows of a window that are run."""
-
-    window: int
-    numbers: NDArray[np.int64]
-    #: None if it is all of them.
-    positions: NDArray[np.intp] | None
-
-    def placed(self, results: pa.Table) -> pa.Table:
-        if self.positions is None:
-            return results
-        positions = to_arrow(self.positions[fixed_width(results[ROW], np.int64)].astype(np.int64))
-        return results.set_column(results.column_names.index(ROW), ROW, positions)
 
 
 @dataclass(eq=False)
@@ -166,7 +147,7 @@ class Predictor:
         self, runner: BatchRunner, windows: Iterator[Rows], done: Done, threads: int, may_merge: bool = False
     ) -> Finished:
         """With no `threads`, the batches run on the caller's."""
-        work = self._work(runner, windows, done, reads_ahead=bool(threads) and self._has_idle_cores)
+        work = work_in(windows, done, runner, self.batching, reads_ahead=bool(threads) and self._has_idle_cores)
         if self._is_continuous(runner):
             ahead = BATCHES_AHEAD * (self.batching.max_rows or 1) * len(self.graphs)
             return as_rows_end(runner, work, ahead, not self.skip_errors, runner.room.note_tried)
@@ -190,49 +171,12 @@ class Predictor:
         finally:
             finished.close()
 
-    def _calls(self, runner: BatchRunner, work: Iterator[tuple[_Picked, Work | pa.Table]], may_merge: bool) -> Calls:
+    def _calls(self, runner: BatchRunner, work: Iterator[tuple[Picked, Work | pa.Table]], may_merge: bool) -> Calls:
         for picked, part in work:
             if isinstance(part, Work):
                 yield picked, partial(runner.run, part.encoded, part.positions, part.rows if may_merge else None)
             else:
                 yield picked, [part].copy
-
-    def _work(
-        self, runner: BatchRunner, windows: Iterator[Rows], done: Done, reads_ahead: bool
-    ) -> Iterator[tuple[_Picked, Work | pa.Table]]:
-        """Each window's rows that cannot be run, and then its batches. Reading and encoding may each have a thread."""
-        read = self._read(windows)
-        each = self._encoded(runner, one_ahead(read) if reads_ahead else read, done)
-        with closing(one_ahead(each) if reads_ahead else each) as encoded_windows:
-            for picked, rows, encoded, skipped in encoded_windows:
-                if problems := {at: rows.problems[at] for at in sorted(rows.problems) if at not in skipped}:
-                    yield picked, failures(problems)
-                pending = [at for at in range(len(rows)) if at not in skipped and at not in problems]
-                for batch in self.batching.shared_by(len(self.graphs), len(pending)).split(encoded, pending):
-                    yield picked, Work(rows, encoded, batch)
-
-    def _read(self, windows: Iterator[Rows]) -> Generator[Rows]:
-        while True:
-            with self.watch("read"):
-                if (rows := next(windows, None)) is None:
-                    return
-            yield rows
-
-    def _encoded(
-        self, runner: BatchRunner, windows: Iterator[Rows], done: Done
-    ) -> Generator[tuple[_Picked, Rows, Encoded, Collection[int]]]:
-        """Each window that has rows to run, with the positions of those that need no result."""
-        for rows in windows:
-            if len(skipped := done(rows.first)) == len(rows):
-                continue
-            left = None
-            # A user's task may count its rows from `first`, so it is given the whole window.
-            if skipped and says_what_it_reads(runner.task):
-                left = np.delete(np.arange(len(rows)), list(skipped))
-                rows, skipped = rows.take(left), ()
-            with self.watch("preprocess"):
-                encoded = runner.encode(rows)
-            yield _Picked(rows.first, rows.numbers, left), rows, encoded, skipped
 
     def _calling_threads(self) -> int:
         """Streams that fill the CPU prepare their own batches. Otherwise spare threads prepare ahead."""
@@ -279,7 +223,7 @@ def _whole(table: pa.Table, results: dict[str, Any]) -> Iterator[tuple[Rows, pa.
 
 def _on_threads(calls: Calls, threads: int) -> Finished:
     """The results in the order of the calls, so that the work before a bad row is kept."""
-    queued: deque[tuple[_Picked, Future[list[pa.Table]]]] = deque()
+    queued: deque[tuple[Picked, Future[list[pa.Table]]]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
         for picked, call in calls:

@@ -18,7 +18,7 @@ SENTENCES = Path(pipeline.__file__).parent / "tasks/sentences.txt"
     ("overrides", "ran"),
     [
         (["device=vulkan", "device.allow_software=true"], ("onnxruntime", "vulkan:0")),
-        (["engine=xla", "device=cpu"], ("xla", "cpu")),
+        pytest.param(["engine=xla", "device=cpu"], ("xla", "cpu"), marks=pytest.mark.thorough),
     ],
 )
 def test_minilm_passes_the_gate_for_both_jobs(overrides, ran):

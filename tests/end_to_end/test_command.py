@@ -39,6 +39,7 @@ def test_a_sweep_prints_one_table_and_lands_in_mlflow(command):
     assert on_onnx.metrics.peak_rss_mb < on_torch.metrics.peak_rss_mb / 2
 
 
+@pytest.mark.slow
 def test_an_outside_engine_and_stage(quick):
     record = pipeline.run([*quick, "tracking=none", "experiment=counted"], config_dir=PLUGINS)
     assert (record.engine.name, record.metrics.inputs) == ("reference", 7)

@@ -121,6 +121,7 @@ def test_a_busy_server_is_waited_for(command, quick):
     assert "a late answer" in done.stderr
 
 
+@pytest.mark.slow
 def test_secrets_reach_no_file(command, quick):
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/x.yaml").write_text("# @package _global_\ntracking: {tags: {password: in-the-yaml}}\n")

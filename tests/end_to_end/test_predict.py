@@ -16,6 +16,7 @@ from tests.makers import BRIEF, PLUGINS, cosines, mlflow_runs, predict, records,
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.slow
 def test_a_job_is_tracked_with_its_data_and_quality(command, net):
     write("in.csv", "a,b,c,d,label\n1,1,1,1,2\n1,2,3,4,0\n")
     done = command("job=predict", "model=files", f"model.path={net}", "data.path=in.csv", "data.label=label")

@@ -56,6 +56,7 @@ def test_spoken_files_are_reproduced(command):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_changed_recording_is_not_taken_for_the_old_one(command, whisper):
     wav_file("a.wav", sound(0))
     data = [f"data.path={write('rows.csv', TABLE)}", "data.label=text", "job.repeats=1", "job.duration_s=0"]

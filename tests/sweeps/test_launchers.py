@@ -50,6 +50,7 @@ def test_submitit_keeps_the_parent_the_report_and_resume(command, quick):
 @pins
 @pytest.mark.slow
 @needs_namespaces
+@pytest.mark.thorough
 def test_ray_runs_jobs_in_the_commands_folder_and_refuses_what_hosts_cannot_share(quick, tmp_path):
     sweep = [*SWEEP, *quick, "model.path=net.onnx", "hydra/launcher=ray", "threads=1"]
     joined = [*sweep, "hydra.launcher.ray.init.address=auto"]

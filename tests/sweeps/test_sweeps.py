@@ -16,6 +16,7 @@ def sweep_folder():
     return file.parent
 
 
+@pytest.mark.slow
 def test_one_parent_holds_the_jobs_and_the_report(command, quick):
     done = command("-m", *quick, "device=cpu", "engine=onnxruntime", "precision=fp32,bf16", "batch_size=1,4")
     assert "[4/4]" in done.stderr

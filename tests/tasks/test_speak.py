@@ -172,6 +172,7 @@ def test_a_benchmark_times_whole_rows(voice):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_preset_is_killed_and_resumed_with_no_job_output(command, tmp_path):
     # Equal rows would be spoken once, and the job would end with its first checkpoint.
     lines = [f"{number}. {line}" for number, line in enumerate((EXAMPLES / "lines.txt").read_text().splitlines() * 6)]

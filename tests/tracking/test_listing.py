@@ -75,6 +75,7 @@ def test_a_store_gives_the_same_as_the_folders(asked, monkeypatch):
     assert {run["id"][0]: run["status"] for run in newest} == {"a": "abandoned", "b": "running"}
 
 
+@pytest.mark.thorough
 def test_a_servers_ids_serve_compare_and_reproduce(command, quick, monkeypatch):
     # Its job runner starts several more processes.
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")

@@ -120,6 +120,7 @@ def rivals():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_quicker_model_below_the_floor_cannot_win(command, rivals):
     models = ["model=files", "model.path=quick,right", *LABELLED, *ONE_BUILD, "job=predict", "data.limit=8"]
     done = command("tune", *models, "tune.min_quality=0.9", "price_per_hour=2", "tune.register=it")

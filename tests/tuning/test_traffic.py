@@ -80,6 +80,7 @@ def test_a_bound_that_nothing_keeps(command, net):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_language_model_is_tuned_for_its_first_token_and_short_tests_confirm_nothing(command, llama):
     model = ["model=files", f"model.path={llama}", "task.max_new_tokens=2", "data.sequence_length=4", "tracking=none"]
     load = [SERVER, "job.ttft_bound_ms=60000", "job.max_calls=30"]

@@ -70,6 +70,7 @@ def test_one_timeout_holds_for_the_whole_chain(command, slow):
     assert "Timed out" in done.stderr and [record.status for record in records()] == ["failed"]
 
 
+@pytest.mark.thorough
 def test_a_chain_and_its_update_run_on_ray(command, arguments):
     pytest.importorskip("ray")
     np.save("in.npy", X[:2000])

@@ -25,6 +25,7 @@ def save_numbers(values):
     return np.float32([[n, 1, 2, 3] for n in values]) @ WEIGHT
 
 
+@pytest.mark.thorough
 def test_a_node_that_shares_only_the_store_writes_updates_and_says_what_it_cannot_see(net, resnet, tmp_path):
     job = ["job=predict", "job.executor=ray", "job.address=auto", "device=cpu", "tracking=none", "model=files"]
     numbers, images = [*job, f"model.path={net}"], [*job, f"model.path={resnet}", "job.on_error=skip"]

@@ -62,6 +62,7 @@ def numbers(count, bad=()):
 @given(
     size=st.integers(1, 40), other=st.integers(1, 40), bad=st.sets(st.integers(1, 59), max_size=4), seed=st.integers()
 )
+@pytest.mark.slow
 def test_any_cut_order_and_interruption_gives_the_local_result(net, monkeypatch, size, other, bad, seed):
     monkeypatch.setattr("pipeline.data.rows.WINDOW_ROWS", 25)
     write("rows.csv", numbers(60, bad))
