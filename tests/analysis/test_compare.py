@@ -20,6 +20,7 @@ def compared(command, *arguments, expect=0):
         (1.2, ["--threshold=30%"], "same", 0),
     ],
 )
+@pytest.mark.slow
 def test_verdicts_and_exit_codes(command, factor, flags, verdict, code):
     stored_run("base", BASE)
     stored_run("new", [ms * factor for ms in BASE])

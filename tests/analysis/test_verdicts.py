@@ -31,6 +31,7 @@ def test_the_test_is_paired_so_intervals_that_overlap_can_have_a_winner():
 
 
 @pytest.mark.parametrize(("gain", "least", "most"), [(0, 0, 0.07), (0.05, 0.85, 1)])
+@pytest.mark.slow
 def test_how_often_a_winner_is_found(gain, least, most, monkeypatch):
     """Each of 500 rows has a chance of a tenth that only one of the models is right."""
     monkeypatch.setattr("os.fsync", lambda _: None)

@@ -21,6 +21,7 @@ def csv_rows():
         return list(csv.reader(file))
 
 
+@pytest.mark.slow
 def test_csv_escapes_formulas_unless_told_not_to(expected):
     predict("tiny", "in.jsonl", output="out.csv")
     header, *rows = csv_rows()

@@ -52,6 +52,7 @@ def detected(folder, sounds):
 
 
 @pytest.mark.parametrize("engine", EXACT)
+@pytest.mark.slow
 def test_a_mixed_batch_has_transformers_text_and_each_rows_own_language(whisper, clips, expected, engine):
     languages = detected(whisper, clips[1])
     assert len(set(languages)) > 1

@@ -8,6 +8,7 @@ from tests.makers import predict, write
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_real_chat_model_gives_transformers_text_through_a_converter():
     prompts = ["What is the capital of France?", "Translate 'good morning' into Japanese: 日本語 🙂"]
     rows = write("in.jsonl", "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))

@@ -37,6 +37,7 @@ class Payload:
 
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
 @pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.slow
 def test_each_format_gives_the_modules_answer(kind, engine):
     module = mlp()
     SAVERS[kind](module, "net.pt2")

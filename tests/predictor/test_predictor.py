@@ -59,6 +59,7 @@ def test_any_kind_of_table_gives_sentence_transformers_vectors(encoder, bert, gi
 
 
 @pytest.mark.parametrize("task", ["classify_text", "classify_image", "generate", "tensors"])
+@pytest.mark.slow
 def test_the_table_is_the_jobs_file_and_no_rows_give_its_columns(task, sentiment, resnet, llama, net):
     for seed in range(3):
         photo(seed).save(f"{seed}.png")

@@ -22,6 +22,7 @@ def old():
     return pipeline.RunRecord.load("run")
 
 
+@pytest.mark.slow
 def test_a_stored_run_runs_again(command, old):
     done = command("reproduce", "run", "tracking=none")
     (new,) = records()
@@ -91,6 +92,7 @@ def test_predict_keeps_the_first_output_and_refuses_changed_rows(command, net):
         ("model", {"path": "${oc.env:HOME}"}, "model.path holds an interpolation"),
     ],
 )
+@pytest.mark.slow
 def test_a_stored_config_runs_no_code_without_trust(command, old, group, change, named):
     old.config[group].update(sections(change))
     old.save()

@@ -32,6 +32,7 @@ def answer(store, uri, trust=False):
         return next(iter(graph.run({graph.inputs[0].name: X}).values()))
 
 
+@pytest.mark.slow
 def test_onnx_by_run_version_and_moving_alias(store):
     for factor in (1, 2):
         with mlflow.start_run() as run:

@@ -78,6 +78,7 @@ def test_a_finished_job_is_kept_until_a_later_steps_model_changes():
         ["job.update=true", "job.output=out_${seed}.csv", "seed=1,2", "steps.b.batch_size=1,2"],
     ],
 )
+@pytest.mark.slow
 def test_jobs_that_would_replace_each_others_output_are_refused(overrides):
     with pytest.raises(RequestError, match=r"differ in (job.output|steps.b.batch_size) would both write"):
         pipeline.sweep([*two_steps(), "tracking=none", *overrides])

@@ -22,6 +22,7 @@ def photos(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["torch", "onnxruntime"])
+@pytest.mark.slow
 def test_a_folder_matches_the_transformers_pipeline(resnet, photos, engine):
     columns, _ = predict(resnet, photos, f"engine={engine}", "task.top_k=4")
     classifier = transformers.pipeline("image-classification", str(resnet), device="cpu")

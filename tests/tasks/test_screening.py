@@ -59,6 +59,7 @@ def files_of(architecture, settings):
 
 
 @pytest.mark.parametrize(("architecture", "settings", "overrides", "cause"), HOPELESS)
+@pytest.mark.slow
 def test_only_the_config_is_fetched(hub, architecture, settings, overrides, cause):
     hub.repos["me/model"] = files_of(architecture, settings)
     with pytest.raises(RequestError, match=cause) as refusal:

@@ -206,6 +206,7 @@ def test_a_wrong_experiment_id_loses_no_run(quick, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_an_active_run_becomes_the_parent(quick):
     script = f"""
 import sys

@@ -22,6 +22,7 @@ def searched():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_shorter_encoder_input_that_passes_is_in_best_yaml(command, clips):
     done = command("tune", *clips, "parity.max_cer=1000", "tracking=none")
     (trial,), (best,) = searched(), Path("outputs").glob("*/best.yaml")

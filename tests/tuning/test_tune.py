@@ -91,6 +91,7 @@ def test_the_budget_ends_a_trial_that_hangs(command, quick):
         ("tune.register=x", "needs MLflow"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_request(command, quick, wrong, message):
     assert message in command("tune", *quick, "tracking=none", wrong, expect=2).stderr
 

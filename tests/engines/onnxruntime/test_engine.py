@@ -19,6 +19,7 @@ def test_bound_outputs_survive_later_calls_and_new_shapes(net):
         np.testing.assert_allclose(result["y"], batch @ WEIGHT, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_buffers_of_a_cuda_graph_take_new_inputs_and_shapes(bert):
     """The CPU provider binds them alike, and ignores the capture."""
     build = GraphBuilder("onnxruntime").use_cpu().build(read_model(bert))
@@ -48,6 +49,7 @@ def test_fusion_is_kept_only_if_it_wins_its_race(bert, monkeypatch, threshold, u
 
 
 @pytest.mark.parametrize(("options", "fuses"), [([], False), (["engine.options.disabled_optimizers=[]"], True)])
+@pytest.mark.slow
 def test_the_slow_layer_norm_fusion_is_off_on_the_cpu(bert, options, fuses):
     model = ["model=files", f"model.path={bert}", "engine=onnxruntime", "device=cpu"]
     record = pipeline.run([*model, *options, "job.profile=true", "tracking=none", *BRIEF])

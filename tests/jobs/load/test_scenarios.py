@@ -41,6 +41,7 @@ def samples(record):
         ("server", ["job.target_qps=2000", "job.latency_bound_ms=60000"], "", 1),
     ],
 )
+@pytest.mark.slow
 def test_the_figures_and_the_verdict_are_loadgens(net, scenario, overrides, kind, rows):
     Path("audit.config").write_text("*.*.min_query_count = 7\n")
     record = run(net, f"job.scenario={scenario}", *overrides)
@@ -154,6 +155,7 @@ def test_rows_of_unequal_length_are_padded_under_their_mask():
         (["job.scenario=server", "job.target_qps=0"], "job.target_qps cannot be"),
     ],
 )
+@pytest.mark.slow
 def test_a_scenario_that_makes_no_sense_is_refused(net, overrides, message):
     with pytest.raises(RequestError, match=re.escape(message)):
         run(net, *overrides)

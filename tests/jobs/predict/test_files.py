@@ -20,6 +20,7 @@ HEADER = "a,b,c,d\n"
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "npy"])
+@pytest.mark.slow
 def test_our_own_output_is_input_only_where_it_is_named(net, suffix):
     write("in/rows.csv", HEADER + "1,2,3,4\n")
     for name in ("out", "out", "deep/next"):
@@ -100,6 +101,7 @@ def test_the_job_that_comes_second_is_told(net, monkeypatch):
 
 @pytest.mark.parametrize("content", [HEADER + "9,9,9,9.0\n" * 5000, HEADER + "1,2,3,4\n", '"', None], ids=range(4))
 @pytest.mark.parametrize("moment", ["__init__", "finish"])
+@pytest.mark.slow
 def test_an_input_that_changes_is_named_and_spoils_no_saved_row(net, monkeypatch, content, moment):
     path, method = write("in.csv", original := HEADER + "1,2,3,4\n" * 50), getattr(attempt.Attempt, moment)
 

@@ -71,6 +71,7 @@ def interrupted(net, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["nothing", "model", "input", "config", "damaged chunk"])
+@pytest.mark.slow
 def test_saved_rows_serve_only_the_same_job(interrupted, net, change):
     weight, rows = WEIGHT * (2 if change == "model" else 1), X + (change == "input")
     np.save("in.npy", rows)

@@ -39,6 +39,7 @@ def edited(values, draw):
 
 
 @pytest.mark.parametrize(("seed", "suffix"), enumerate([".parquet", ".npy", ".csv", ".jsonl"]))
+@pytest.mark.slow
 def test_every_update_equals_a_fresh_run(monkeypatch, seed, suffix):
     monkeypatch.setattr("pipeline.data.rows.WINDOW_ROWS", 7 + seed)
     monkeypatch.setattr(matching, "KEYS_AT_ONCE", 16)
