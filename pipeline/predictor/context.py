@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pipeline.build.build import Build
 from pipeline.build.inputs import InputHints, batch_size_of, complete_specs, fixed_batch_of
@@ -155,8 +155,8 @@ class RunContext:
         """How the task cuts rows into batches for this build."""
         device, fixed = self.build.target.device, fixed_batch_of(self.build.inputs)
         usual = self.task.batching(self.model.weights, device, self.number("batch_size"), fixed)
-        has_rows = self.build.is_accelerated and self.data and isinstance(self.samples, TaskSamples)
-        return grown(usual, self.build, cast(TaskSamples, self.samples)) if has_rows else usual
+        samples = self.samples if self.build.is_accelerated and self.data else None
+        return grown(usual, self.build, samples) if isinstance(samples, TaskSamples) else usual
 
     def streams_for(self, rows: int) -> int:
         """The streams on which to predict so many rows: those asked for, else as many as the rows keep busy."""

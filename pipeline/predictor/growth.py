@@ -31,7 +31,7 @@ TIMED_CALLS = 3
 def grown(batching: Batching, build: Build, samples: TaskSamples) -> Batching:
     """The finding is cached, so that a repeated or resumed job cuts the same batches."""
     task, data = samples.task, samples.data
-    if not (build.is_accelerated and data and task.knows_the_graph) or batching.is_slow or batching.fixed_rows:
+    if not (data and task.knows_the_graph) or batching.is_slow or batching.fixed_rows:
         return batching
     most_rows = min(batching.max_rows or data.rows, data.rows // (BATCHES_PER_THREAD * build.target.threads))
     if most_rows < 2 or not (typical := samples.typical_row()):

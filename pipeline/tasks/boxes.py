@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pipeline.data.arrays import records_column
-from pipeline.models.formula import sigmoid
+from pipeline.models.formula import sigmoid, softmax
 
 #: Two boxes are the same object from this intersection over union.
 SAME_BOX = 0.5
@@ -37,8 +37,7 @@ class Decoding:
     def __call__(self, logits: NDArray[Any], boxes: NDArray[Any]) -> Objects:
         """One image's candidates, in fractions of its sides. `boxes` has each query's centre, width and height."""
         if self.has_no_object:
-            raised = np.exp(logits - logits.max(axis=1, keepdims=True))
-            shares = (raised / raised.sum(axis=1, keepdims=True))[:, :-1]
+            shares = softmax(logits)[:, :-1]
             queries = np.argsort(-shares.max(axis=1), kind="stable")
             classes = shares.argmax(axis=1)[queries]
         else:

@@ -18,7 +18,7 @@ from pipeline.data.dataset import TEXT_COLUMNS, Dataset
 from pipeline.data.rows import Rows, plain_name
 from pipeline.devices.device import Device
 from pipeline.errors import RequestError, UnsupportedError
-from pipeline.models.formula import sigmoid
+from pipeline.models.formula import sigmoid, softmax
 from pipeline.models.language import config_of
 from pipeline.models.model import Arrays, Model
 from pipeline.tasks import text_reference
@@ -122,10 +122,7 @@ class ClassifyZeroShot(Task):
 
     def columns(self, answer: Arrays) -> dict[str, Any]:
         logits = answer["logits"]
-        if self._is_independent:
-            return self._named.columns(logits, sigmoid(logits))
-        raised = np.exp(logits - logits.max(axis=1, keepdims=True))
-        return self._named.columns(logits, raised / raised.sum(axis=1, keepdims=True))
+        return self._named.columns(logits, sigmoid(logits) if self._is_independent else softmax(logits))
 
     def compare(self, expected: Sequence[Arrays], actual: Sequence[Arrays], origin: str) -> Parity:
         """The top label must hold, and where each label is judged on its own, its side of one half too."""

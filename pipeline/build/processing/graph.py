@@ -41,7 +41,7 @@ class ProcessedGraph(Graph):
         return self._plain[0].bind(feeds)
 
     def bind_answer(self, feeds: Mapping[str, ArrayLike]) -> Callable[[], Arrays]:
-        return self._fetching(self.as_fed(feeds), self._processing.answers or self._processing.own_outputs)
+        return self._fetching(feeds, self._processing.answers or self._processing.own_outputs)
 
     def answer(self, feeds: Mapping[str, ArrayLike]) -> Arrays:
         results = self._explained(self.bind_answer(feeds), feeds)

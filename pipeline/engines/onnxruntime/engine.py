@@ -157,8 +157,7 @@ class OnnxRuntimeEngine(Engine):
         if target.device.type is DeviceType.CPU:
             return target.threads
         # Each session takes the whole of a limit, and TensorRT builds an engine for each.
-        is_plain = not self.providers
-        return overlapping_streams(model, target) if is_plain else 1
+        return 1 if self.providers else overlapping_streams(model, target)
 
     def profile(self, model: Model, target: Target, batches: Sequence[Arrays], trace: Path) -> list[OperatorTime]:
         if self._captures(target):

@@ -9,7 +9,6 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,8 +19,7 @@ from numpy.typing import NDArray
 from pyarrow import fs
 
 from pipeline.data.arrays import bytes_column, text_column
-from pipeline.data.objects import REQUESTS_AT_ONCE, opened_anywhere, upload
-from pipeline.data.rows import in_windows
+from pipeline.data.objects import in_parallel, opened_anywhere, upload
 from pipeline.errors import RequestError, RunError
 from pipeline.files import replacing
 from pipeline.jobs.predict.journal import Journal, positions_of
@@ -147,9 +145,7 @@ class FileJournal(Journal):
                 raise RunError(f"{self._waiting / name} was deleted during the job. Run the same command again.")
 
     def _upload(self, names: set[str]) -> None:
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            for window in in_windows(sorted(names), len):
-                list(pool.map(lambda name: upload(self._waiting / name, f"{self._uri}/{name}"), window))
+        in_parallel(lambda name: upload(self._waiting / name, f"{self._uri}/{name}"), sorted(names))
 
     def _already_there(self) -> set[str]:
         with opened_anywhere(self.files) as (store, folder):
