@@ -34,7 +34,9 @@ def test_an_updated_chain_is_reproduced_afresh_and_its_output_is_left_alone(comm
     assert "reused earlier results" in done.stdout
 
     assert "Add --live" in command("compare", new.id, old.id, expect=2).stderr
-    live = json.loads(command("compare", new.id, old.id, "--live", "--budget=0", "--json", "tracking=none").stdout)
+    # Without a threshold, chance would now and then make one side slower.
+    untimed = ["--live", "--budget=0", "--threshold=10000%", "--json", "tracking=none"]
+    live = json.loads(command("compare", new.id, old.id, *untimed).stdout)
     assert live["cases"][0]["processes"] == [2, 2]
     assert [run.steps[0].metrics.rows_computed for run in records() if run.sweep_id] == [9] * 4
     assert mine() == before
