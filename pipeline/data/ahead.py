@@ -1,10 +1,12 @@
-"""Make an iterator's next item on another thread, while the last one is being used."""
+"""Make an iterator's next items on other threads, while the last one is being used."""
 
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 _END: Any = object()
 
 
@@ -19,3 +21,18 @@ def one_ahead(items: Iterator[T]) -> Generator[T]:
     finally:
         if isinstance(items, Generator):
             items.close()
+
+
+def map_on_threads(work: Callable[[T], R], items: Iterable[T], threads: int, most_queued: int) -> Generator[R]:
+    """The results in the order of the items. Unlike a pool's own `map`, it does not take all items at once."""
+    queued = deque[Future[R]]()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            queued.append(pool.submit(work, item))
+            while queued and (len(queued) > most_queued or queued[0].done()):
+                yield queued.popleft().result()
+        while queued:
+            yield queued.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -53,7 +53,7 @@ class _Array:
         if self.dtype.hasobject or self.dtype.names or not self.shape:
             raise ValueError("it must be a plain array of numbers or text, with rows on its first axis")
         self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        self._file, self._whole = file, None
+        self._file, self._whole, self.is_by_column = file, None, by_column
         if by_column:
             self._whole = np.frombuffer(file.read(), self.dtype).reshape(self.shape, order="F")
 
@@ -69,6 +69,7 @@ class NumpyReader(Reader):
         with self._open() as arrays:
             lengths = {name: array.shape[0] for name, array in arrays.items()}
             self.schema = pa.schema((name, to_arrow(array.read(0, 0)).type) for name, array in arrays.items())
+            self.is_read_whole = any(array.is_by_column for array in arrays.values())
         if len(set(lengths.values())) != 1:
             raise RequestError(f"The arrays in {path} differ in their number of rows: {lengths}. Make them equal.")
         self._count = int(next(iter(lengths.values())))

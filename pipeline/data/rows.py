@@ -108,6 +108,8 @@ class Reader(ABC):
     schema: pa.Schema
     #: False for a format whose columns of text may as well hold numbers.
     has_types = True
+    #: Whether each pass over its windows holds all rows in memory.
+    is_read_whole = False
 
     @abstractmethod
     def windows(self) -> Iterator[Rows]: ...

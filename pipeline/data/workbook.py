@@ -34,7 +34,7 @@ NO_VALUE = re.compile(
 class WorkbookReader(Reader):
     """A column of numbers stays numbers. Dates and times become ISO text."""
 
-    has_types = False
+    has_types, is_read_whole = False, True
 
     def __init__(self, path: Path, config: DataConfig, wanted: Collection[str], usual: Collection[str]) -> None:
         self.path = path

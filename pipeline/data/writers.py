@@ -1,24 +1,34 @@
-"""Stream tables into one output file."""
+"""Stream tables into one output file. Making the rows, encoding them and storing the bytes go on at the same time."""
 
-import csv
-import json
-import math
+import hashlib
+import io
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from pipeline.data.ahead import one_ahead
+from pipeline.data.ahead import map_on_threads, one_ahead
 from pipeline.data.arrays import is_list, is_text, to_numpy
-from pipeline.data.rows import Rows
-from pipeline.data.spreadsheets import as_text_cell
 from pipeline.data.subtitles import SUBTITLE_SUFFIXES, subtitles
+from pipeline.data.text_lines import csv_header, csv_lines, json_lines
+from pipeline.devices.cpu import usable_cores
 from pipeline.errors import RequestError
+
+#: How much of a table one thread turns into text at a time.
+PIECE_BYTES = 1 << 20
+#: The disk is made to keep up, or it would do all its work after the last row.
+SYNC_EVERY_BYTES = 32 << 20
+
+#: A file's content, a few buffers at a time.
+Encoded = Iterator[list[bytes]]
 
 
 @dataclass(frozen=True)
@@ -29,108 +39,125 @@ class Output:
     #: The columns that the model made.
     results: list[str]
     escape_formulas: bool
+    #: Entered, on any thread, for each step of encoding or storing.
+    timed: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
-def writer_for(path: Path) -> Callable[[Path, Output], None]:
-    writers: dict[str, Callable[[Path, Output], None]]
-    writers = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv, ".npy": _npy}
-    writers |= {suffix: partial(_subtitles, suffix) for suffix in SUBTITLE_SUFFIXES}
-    if path.suffix.lower() not in writers:
+def writer_for(path: Path) -> Callable[[Path, Output], str]:
+    """The writer returns the file's sha256."""
+    encoders: dict[str, Callable[[Output], Encoded]]
+    encoders = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv, ".npy": _npy}
+    encoders |= {suffix: partial(_subtitles, suffix) for suffix in SUBTITLE_SUFFIXES}
+    if path.suffix.lower() not in encoders:
         raise RequestError(
-            f"job.output is {path.name}. End its name with one of: {', '.join(writers)}, or with / for a folder."
+            f"job.output is {path.name}. End its name with one of: {', '.join(encoders)}, or with / for a folder."
         )
-    return writers[path.suffix.lower()]
+    return partial(_store, encoders[path.suffix.lower()])
 
 
-def _parquet(path: Path, output: Output) -> None:
+def _store(encode: Callable[[Output], Encoded], path: Path, output: Output) -> str:
+    digest, synced = hashlib.sha256(), 0
+    with path.open("wb") as file, closing(one_ahead(encode(output))) as encoded:
+        for buffers in encoded:
+            with output.timed():
+                for buffer in buffers:
+                    digest.update(buffer)
+                    file.write(buffer)
+                if file.tell() - synced >= SYNC_EVERY_BYTES:
+                    os.fsync(file.fileno())
+                    synced = file.tell()
+    return digest.hexdigest()
+
+
+class _Buffers(io.RawIOBase):
+    """A file that keeps what is written to it until that is taken."""
+
+    def __init__(self) -> None:
+        self._held: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, buffer: Any) -> int:
+        self._held.append(buffer)
+        return len(buffer)
+
+    def take(self) -> list[bytes]:
+        held, self._held = self._held, []
+        return held
+
+
+def _parquet(output: Output) -> Encoded:
+    """Arrow can encode a file on only one thread."""
     from pyarrow.parquet import ParquetWriter
 
     with closing(one_ahead(output.tables())) as tables:
-        first = next(tables)
+        schema, sink = (table := next(tables)).schema, _Buffers()
         # Looking for repeats among floats costs more than writing them.
-        repeating = [field.name for field in first.schema if is_text(field.type)]
-        with path.open("wb") as file, ParquetWriter(file, first.schema, use_dictionary=repeating) as writer:
-            writer.write_table(first)
-            for table in tables:
-                writer.write_table(table)
+        repeating = [field.name for field in schema if is_text(field.type)]
+        with ParquetWriter(sink, schema, use_dictionary=repeating) as writer:
+            while table is not None:
+                with output.timed():
+                    writer.write_table(table)
+                yield sink.take()
+                table = next(tables, None)
+        yield sink.take()
 
 
-def _json_lines(path: Path, output: Output) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        for table in output.tables():
-            names = table.column_names
-            file.writelines(_json(dict(zip(names, row, strict=True))) + "\n" for row in _python_rows(table))
+def _json_lines(output: Output) -> Encoded:
+    return _as_text(json_lines, output.tables(), output)
 
 
-def _csv(path: Path, output: Output) -> None:
-    def cell(value: Any) -> Any:
-        if isinstance(value, list | dict):
-            return _json(value)
-        return as_text_cell(value) if output.escape_formulas else value
-
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        for number, table in enumerate(output.tables()):
-            if number == 0:
-                writer.writerow(map(cell, table.column_names))
-            writer.writerows(map(cell, row) for row in _python_rows(table))
+def _csv(output: Output) -> Encoded:
+    first = next(tables := output.tables())
+    yield [csv_header(first.column_names, output.escape_formulas)]
+    yield from _as_text(partial(csv_lines, escape_formulas=output.escape_formulas), chain([first], tables), output)
 
 
-def _subtitles(suffix: str, path: Path, output: Output) -> None:
+def _as_text(lines_of: Callable[[pa.Table], bytes], tables: Iterator[pa.Table], output: Output) -> Encoded:
+    def pieces() -> Iterator[pa.Table]:
+        for table in filter(len, tables):
+            step = max(1, PIECE_BYTES * len(table) // max(1, table.get_total_buffer_size()))
+            yield from (table.slice(start, step) for start in range(0, len(table), step))
+
+    def encode(piece: pa.Table) -> list[bytes]:
+        with output.timed():
+            return [lines_of(piece)]
+
+    return map_on_threads(encode, pieces(), cores := usable_cores(), 2 * cores)
+
+
+def _subtitles(suffix: str, output: Output) -> Encoded:
     # It is segments_output if the input has such a column.
     (column,) = (name for name in output.results if name.startswith("segments"))
     (segments,) = (cell for table in output.tables() for cell in table[column].to_pylist())
-    path.write_text(subtitles(segments, suffix), encoding="utf-8")
+    yield [subtitles(segments, suffix).encode()]
 
 
-def _python_rows(table: pa.Table) -> Iterable[tuple[Any, ...]]:
-    # By way of text, so that float32's 0.1 is not written as 0.10000000149011612.
-    for position, field in enumerate(table.schema):
-        if (as_text := _with_floats_as(field.type, pa.string())) != field.type:
-            column = table[position].cast(as_text).cast(_with_floats_as(field.type, pa.float64()))
-            table = table.set_column(position, field.name, column)
-    return zip(*map(Rows(table).values, table.column_names), strict=True)
-
-
-def _with_floats_as(kind: pa.DataType, replacement: pa.DataType) -> pa.DataType:
-    if pa.types.is_list(kind):
-        return pa.list_(_with_floats_as(kind.value_type, replacement))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_with_floats_as(field.type, replacement)) for field in kind])
-    return replacement if kind == pa.float32() else kind
-
-
-def _json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
-    except ValueError:
-        return _json(_finite(value))
-
-
-def _finite(value: Any) -> Any:
-    """The value with null for NaN and infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {key: _finite(child) for key, child in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _npy(path: Path, output: Output) -> None:
+def _npy(output: Output) -> Encoded:
     """One result is a plain array; several are the fields of a structured one."""
-    dtype = npy_dtype(table.select(output.results) for table in output.tables())
-    plain = dtype[0] if len(output.results) == 1 else dtype
-    header = {"descr": np.lib.format.dtype_to_descr(plain.base), "fortran_order": False}
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_2_0(file, {**header, "shape": (output.rows, *plain.shape)})
-        for table in output.tables():
+
+    def results() -> Iterator[pa.Table]:
+        return (table.select(output.results) for table in output.tables())
+
+    first = next(rest := results())
+    dtype, tables = npy_dtype([first]), chain([first], rest)
+    # The header comes first. The longest text, and the shape of a column that is null so far, take a pass to find.
+    if any(dtype[name].base.kind not in "biuf" or first[name].null_count == len(first) for name in output.results):
+        dtype, tables = npy_dtype(tables), chain(results())
+    plain, header = dtype[0] if len(output.results) == 1 else dtype, io.BytesIO()
+    described = {"descr": np.lib.format.dtype_to_descr(plain.base), "fortran_order": False}
+    np.lib.format.write_array_header_2_0(header, {**described, "shape": (output.rows, *plain.shape)})
+    yield [header.getvalue()]
+    for table in tables:
+        with output.timed():
             block = np.zeros(table.num_rows, dtype)
             for name in output.results:
                 if dtype[name].base.kind == "f":
                     block[name] = np.nan
                 if (valid := table[name].is_valid().to_numpy()).any():
-                    block[name][valid] = to_numpy(table[name].drop_null())
-            file.write(block.tobytes())
+                    block[name][valid] = _as_array(name, table[name].drop_null(), dtype[name].shape)
+        yield [block.tobytes()]
 
 
 def npy_dtype(tables: Iterable[pa.Table]) -> np.dtype[Any]:
@@ -143,16 +170,19 @@ def npy_dtype(tables: Iterable[pa.Table]) -> np.dtype[Any]:
                 if is_text(column.type):
                     fields.setdefault(name, (np.dtype("U1"), ()))
                 continue
-            is_plain = not pa.types.is_nested(column.type) or (
-                is_list(column.type) and "struct<" not in str(column.type)
-            )
-            array = to_numpy(column) if is_plain else None
-            if array is None or array.shape[1:] != fields.get(name, (None, array.shape[1:]))[1]:
-                raise RequestError(
-                    f"The values of '{name}' differ in shape or are maps, which .npy cannot hold. "
-                    "End job.output with .parquet, or choose other task.outputs."
-                )
+            array = _as_array(name, column, fields[name][1] if name in fields else None)
             dtype = array.astype(str).dtype if array.dtype.kind == "O" else array.dtype
             fields[name] = np.promote_types(dtype, fields.get(name, (dtype,))[0]), array.shape[1:]
     # A step that took no row has no shape to show.
     return np.dtype([(name, *fields.get(name, (np.float32, ()))) for name in names])
+
+
+def _as_array(name: str, column: pa.ChunkedArray, row_shape: tuple[int, ...] | None) -> NDArray[Any]:
+    is_plain = not pa.types.is_nested(column.type) or (is_list(column.type) and "struct<" not in str(column.type))
+    array = to_numpy(column) if is_plain else None
+    if array is None or row_shape not in (None, array.shape[1:]):
+        raise RequestError(
+            f"The values of '{name}' differ in shape or are maps, which .npy cannot hold. "
+            "End job.output with .parquet, or choose other task.outputs."
+        )
+    return array

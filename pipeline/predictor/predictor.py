@@ -1,9 +1,7 @@
 """The one way from rows to answers. Jobs, Ray's workers, load tests, the gate and a user's program all take it."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -12,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.build.graph import Graph
+from pipeline.data.ahead import map_on_threads
 from pipeline.data.arrays import to_arrow
 from pipeline.data.memory import windows_of
 from pipeline.data.rows import Rows
@@ -152,7 +151,10 @@ class Predictor:
             ahead = BATCHES_AHEAD * (self.batching.max_rows or 1) * len(self.graphs)
             return as_rows_end(runner, work, ahead, not self.skip_errors, runner.room.note_tried)
         calls = self._calls(runner, work, may_merge)
-        return _on_threads(calls, threads) if threads else ((picked, call()) for picked, call in calls)
+        if not threads:
+            return (_called(call) for call in calls)
+        # In the order of the calls, so that the work before a bad row is kept.
+        return map_on_threads(_called, calls, threads, threads * QUEUED_PER_THREAD)
 
     @property
     def _has_idle_cores(self) -> bool:
@@ -221,15 +223,5 @@ def _whole(table: pa.Table, results: dict[str, Any]) -> Iterator[tuple[Rows, pa.
     yield Rows(table), pa.table({name: as_arrow(column) for name, column in results.items()})
 
 
-def _on_threads(calls: Calls, threads: int) -> Finished:
-    """The results in the order of the calls, so that the work before a bad row is kept."""
-    queued: deque[tuple[Picked, Future[list[pa.Table]]]] = deque()
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for picked, call in calls:
-            queued.append((picked, pool.submit(call)))
-            while queued and (len(queued) > threads * QUEUED_PER_THREAD or queued[0][1].done()):
-                yield queued[0][0], queued.popleft()[1].result()
-        yield from ((picked, future.result()) for picked, future in queued)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _called(call: tuple[Picked, Callable[[], list[pa.Table]]]) -> tuple[Picked, list[pa.Table]]:
+    return call[0], call[1]()

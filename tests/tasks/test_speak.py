@@ -13,7 +13,7 @@ import pytest
 
 import pipeline
 from pipeline import GraphBuilder, Predictor, RequestError, RunError
-from pipeline.jobs.predict import journal, output
+from pipeline.jobs.predict import checkpoints, output
 from pipeline.jobs.predict.journal import Journal
 from pipeline.predictor.opening import built_context
 from pipeline.tasks.text import NATURAL_TEXTS
@@ -95,7 +95,7 @@ def test_a_job_on_the_voice_s_tensors_stays_one(voice, caplog):
 @pytest.mark.parametrize("change", ["nothing", "deleted", "cut short", "seed", "settings"])
 def test_saved_files_serve_only_the_same_job_and_only_whole(voice, monkeypatch, change):
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "COMMIT_EVERY_S", 0)
+        patch.setattr(checkpoints, "COMMIT_EVERY_S", 0)
 
         def fill_up(self, window, results, commit=Journal.commit):
             if len(list(self.folder.glob("*.arrow"))) == 3:

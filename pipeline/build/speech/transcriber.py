@@ -3,22 +3,19 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.build.speech.recording import Heard, Recording
+from pipeline.data.ahead import one_ahead
 from pipeline.data.audio import Audio, Sound
 from pipeline.engines.recogniser import Guess, Hypothesis, Recogniser, SpeechRequest
 from pipeline.speech.spectrogram import log_mel
 from pipeline.speech.transcript import SpeechOptions, Transcript, closed_part, segments_in
 from pipeline.speech.whisper import HOP, RATE, Whisper
 from pipeline.speech.windows import Stretch, halves, is_silent, is_steady, stretches
-
-T = TypeVar("T")
 
 #: Whisper's own test for a stretch with no speech: the no-speech token is likely, and the text is not.
 NO_SPEECH, UNLIKELY_TEXT = 0.6, -1.0
@@ -54,7 +51,7 @@ class Transcriber:
         language = self.whisper.languages.get(options.language or "")
         recordings = [Recording(language) for _ in audios]
         work = (each for pair in zip(recordings, audios, strict=True) for each in self._cut(*pair, language))
-        for batch, features in _one_ahead(self._batches(work)):
+        for batch, features in one_ahead(self._batches(work)):
             again = deque([self._run(batch, features)])
             while again:
                 again.extend(self._run(*each) for each in self._batches(again.popleft()))
@@ -137,13 +134,3 @@ def _is_speech(found: Hypothesis, samples: Sound) -> bool:
     if found.no_speech > NO_SPEECH and found.log_probability / (len(found.tokens) + 1) < UNLIKELY_TEXT:
         return False
     return found.no_speech <= SOME_DOUBT or not is_steady(samples, RATE)
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The items, with the next one being made on another thread meanwhile."""
-    with ThreadPoolExecutor(1) as pool:
-        item = next(items, None)
-        while item is not None:
-            following = pool.submit(lambda: next(items, None))
-            yield item
-            item = following.result()

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -71,7 +72,9 @@ class Assembly:
     def slices(self) -> Iterator[tuple[Rows, pa.Table]]:
         """The input, with the rows of its result file. Reading it through gathers failures, answers and metrics."""
         self.failures, self.labels = Failures(), LabelCounts(self._task)
-        self._sums, self._scorer = Counter[str](), copy.deepcopy(self._unused_scorer)
+        # A scorer may hold the task, which other threads are using.
+        shared = {id(self._task): self._task} if self._task.is_bundled else {}
+        self._sums, self._scorer = Counter[str](), copy.deepcopy(self._unused_scorer, shared)
         self.answers: Answers = {name: [] for name in self.made}
         label = self._data.label_column
         for rows, saved in self._saved():
@@ -86,6 +89,10 @@ class Assembly:
             if self._scorer and self.made:
                 self._scorer.add(rows.values(label) if label else [], results)
             yield rows, stored
+
+    def timed(self) -> AbstractContextManager[None]:
+        """For work on the slices that the job's own thread does not wait for, and so does not time."""
+        return nullcontext()
 
     def counts(self) -> dict[str, float]:
         """The counts of the whole output, resumed and reused rows included."""
@@ -111,11 +118,14 @@ class Assembly:
         """The input in slices of bounded size, each with its saved results. There is always one."""
         if not self._data.rows:
             yield Rows(no_rows(self._data.schema)), no_rows(self.schema)
-        for rows in self._data.windows():
-            start, rows.problems = 0, {}
-            for results in self._journal.in_order(rows.first, len(rows), self.schema):
-                yield rows.slice(start, results.num_rows), results
-                start += results.num_rows
+        for window in self._data.windows():
+            yield from self._with_results(window)
+
+    def _with_results(self, window: Rows) -> Iterator[tuple[Rows, pa.Table]]:
+        start, window.problems = 0, {}
+        for results in self._journal.in_order(window.first, len(window), self.schema):
+            yield window.slice(start, results.num_rows), results
+            start += results.num_rows
 
 
 def _values(cell: pa.Scalar) -> Iterator[Any]:

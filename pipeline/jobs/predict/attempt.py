@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from pipeline.data.dataset import InputChangedError
 from pipeline.data.writers import npy_dtype
 from pipeline.errors import RequestError, RunError
 from pipeline.jobs.predict.assembly import Assembly
+from pipeline.jobs.predict.follower import Follower
 from pipeline.jobs.predict.interrupted import interrupted_beside, save_keys
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
 from pipeline.jobs.predict.reuse import Origin, Reuse, keyed
@@ -45,7 +47,9 @@ def attempting(plan: PredictPlan, watch: Stopwatch | None = None) -> Iterator["A
             for each in interrupted:
                 each.delete()
             watch.add("match", began)
-            yield Attempt(plan, watch, reuse, began)
+            deliver = partial(plan.delivery.deliver, data=plan.data)
+            with Follower(plan.task, plan.data, plan.journal, reuse, plan.scorer, deliver, watch) as follower:
+                yield Attempt(plan, watch, reuse, follower, began)
 
 
 @contextmanager
@@ -96,8 +100,10 @@ def work_done(
 
 
 class Attempt:
-    def __init__(self, plan: PredictPlan, watch: Stopwatch, reuse: Reuse, began: float) -> None:
-        self._plan, self.watch, self._reuse, self._began = plan, watch, reuse, began
+    def __init__(
+        self, plan: PredictPlan, watch: Stopwatch, reuse: Reuse, follower: Follower[str], began: float
+    ) -> None:
+        self._plan, self.watch, self._reuse, self._follower, self._began = plan, watch, reuse, follower, began
         self._computed, self._compute_s, self._to_compute = 0, 0.0, reuse.count(Origin.COMPUTED)
         self._matched = self._reported = time.perf_counter()
         self._totals = Counter[str]()
@@ -133,6 +139,9 @@ class Attempt:
         if time.perf_counter() - self._reported >= REPORT_EVERY_S and self._computed < self._to_compute:
             self._report()
 
+    def on_saved(self) -> None:
+        self._follower.catch_up()
+
     def finish(self, largest_batch: int) -> Predicted:
         """Hand the results over, once every row's is in the journal."""
         plan = self._plan
@@ -140,7 +149,7 @@ class Attempt:
             self._report()
         with self.watch("write"):
             self._reuse.check_named_files()
-            digest = plan.delivery.deliver(assembly := self._assembly(), plan.data)
+            assembly, digest = self._follower.finish(self._assembly)
         seconds = time.perf_counter() - self._began
 
         scores = assembly.scores()

@@ -1,4 +1,4 @@
-"""Where a job's results go once all are saved, and which earlier ones it may use."""
+"""Where a job's results go, and which earlier ones it may use."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class Delivery(ABC):
 
     @abstractmethod
     def deliver(self, assembly: Assembly, data: Dataset) -> str:
-        """Return the sha256 of the output, if this writes it."""
+        """Return the sha256 of the output, if this writes it. Until the slices end, the job may still fail."""
 
     def needs_a_result(self, data: Dataset) -> bool:
         """Whether the job has failed if no row gave one."""
@@ -65,7 +65,7 @@ class ToOutput(Delivery):
             return (table for _, table in output_tables(assembly, names, part))
 
         results = [names[name] for name in assembly.made]
-        digest = self.output.publish(data, tables, results, {WHOLE_JOB: part}, [self.journal], home)
+        digest = self.output.publish(data, tables, results, {WHOLE_JOB: part}, [self.journal], home, assembly.timed)
         self.journal.discard()
         return digest
 

@@ -5,10 +5,9 @@ A chunk holds results for some rows of one window, in the order they finished. T
 
 import copy
 import shutil
-import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
@@ -21,13 +20,10 @@ from pipeline.data.arrays import as_mask, fixed_width, taken, to_arrow
 from pipeline.errors import RequestError
 from pipeline.files import replacing
 from pipeline.jobs.predict.progress_folder import empty, has_saved_rows, holding
-from pipeline.predictor.batches import ERROR, ROW, Stopwatch
+from pipeline.predictor.batches import ERROR, ROW
 
 JOURNAL_FORMAT = 1
 SLICE_BYTES = 32 << 20
-# What a crash can cost, beyond the batches being run.
-COMMIT_EVERY_S = 2.0
-COMMIT_BYTES = 32 << 20
 
 
 class Journal:
@@ -39,6 +35,7 @@ class Journal:
         self.key, self._former = key, former
         self.home, self.folder = home, home / f"v{JOURNAL_FORMAT}-{key[:32]}"
         self._chunks: dict[int, list[Path]] = defaultdict(list)
+        self._lengths: dict[Path, int] = {}
         #: By window, the positions of rows that are not to be run for now.
         self.put_off: dict[int, NDArray[np.uint32]] = {}
 
@@ -109,9 +106,9 @@ class Journal:
     def tables(self) -> Iterator[pa.Table]:
         return (_read(chunk) for chunks in self._chunks.values() for chunk in chunks)
 
-    def succeeded(self) -> Iterator[tuple[NDArray[np.int64], pa.Table]]:
-        """The results that are saved by now, each part with the sorted positions of its rows in the whole input."""
-        for window, chunk in [(window, chunk) for window, chunks in self._chunks.items() for chunk in chunks]:
+    def succeeded(self, *windows: int) -> Iterator[tuple[NDArray[np.int64], pa.Table]]:
+        """The results that these windows, or all, have by now. Each part comes with its rows' sorted numbers."""
+        for window, chunk in [(each, chunk) for each in windows or self._chunks for chunk in self._chunks[each]]:
             if ERROR in (table := _read(chunk)).column_names:
                 table = taken(table, np.flatnonzero(as_mask(table[ERROR].is_null())))
             if len(order := np.argsort(positions := positions_of(table))):
@@ -121,6 +118,12 @@ class Journal:
         """Positions, in the window that starts at this row, that have a result."""
         chunks = self._chunks.get(window, ())
         return np.concatenate([np.empty(0, np.int64), *(positions_of(_read(chunk)) for chunk in chunks)])
+
+    def count(self, window: int) -> int:
+        """How many rows of the window have a result."""
+        chunks = self._chunks.get(window, ())
+        self._lengths |= {chunk: len(_read(chunk)) for chunk in chunks if chunk not in self._lengths}
+        return sum(self._lengths[chunk] for chunk in chunks)
 
     def done(self, window: int) -> set[int]:
         """The window's positions that are not to be run."""
@@ -140,6 +143,7 @@ class Journal:
         with replacing(chunk) as draft, draft.open("wb") as file, pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)
         self._chunks[window].append(chunk)
+        self._lengths[chunk] = len(table)
 
     def schema(self) -> pa.Schema:
         """The schema of all chunks together. Failed rows have no result columns, so any one chunk may lack some."""
@@ -180,25 +184,3 @@ def _read(chunk: Path) -> pa.Table:
 
 def _joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default")
-
-
-class CheckpointWriter:
-    def __init__(self, journal: Journal, watch: Stopwatch, on_results: Callable[[pa.Table], None]) -> None:
-        self._journal, self._watch, self._on_results = journal, watch, on_results
-        self._unsaved: dict[int, list[pa.Table]] = defaultdict(list)
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()
-
-    def keep(self, window: int, table: pa.Table) -> None:
-        self._on_results(table)
-        self._unsaved[window].append(table)
-        self._unsaved_bytes += table.get_total_buffer_size()
-        # Whole windows are saved as they end, so that memory does not grow with the speed of the model.
-        is_due = time.monotonic() - self._saved_at >= COMMIT_EVERY_S or len(self._unsaved) > 2
-        if is_due or self._unsaved_bytes >= COMMIT_BYTES:
-            self.commit()
-
-    def commit(self) -> None:
-        with self._watch("write"):
-            while self._unsaved:
-                self._journal.commit(*self._unsaved.popitem())
-        self._unsaved_bytes, self._saved_at = 0, time.monotonic()

@@ -6,13 +6,12 @@ import posixpath
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 
-from pipeline.cache.digest import file_digest
 from pipeline.cache.store import cache_folder, key_of
 from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
@@ -127,18 +126,18 @@ class OutputFile:
         parts: Mapping[str, StoredResults],
         journals: Sequence[Journal],
         home: Path,
+        timed: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> str:
         """Write the output, and return its sha256. The files of `parts` must be whole once `tables` has been read."""
         place, index, kept = self.place, self._index, set[str]()
         local = place if isinstance(place, Path) else home / f"output{self.suffix}"
         with ExitStack() as when_written:
             with replacing(local, drafts=home) as draft:
-                writer_for(local)(draft, Output(tables, data.rows, results, self.job.escape_formulas))
+                digest = writer_for(local)(draft, Output(tables, data.rows, results, self.job.escape_formulas, timed))
                 data.check_unchanged()
                 self.refuse_to_replace()
                 for journal in journals:
                     when_written.enter_context(journal.publishing(self.may_replace))
-                digest = file_digest(draft)
                 if index:
                     kept = self._write_index(index, digest, parts, home)
                 if needs_mark := data.is_beside(place):

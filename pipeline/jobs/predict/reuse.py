@@ -2,39 +2,35 @@
 
 import shutil
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import IntEnum
+from itertools import pairwise
 from pathlib import Path
 from stat import S_ISREG
 from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from pipeline.data.arrays import fixed_width, taken, to_arrow
+from pipeline.data.arrays import fixed_width
 from pipeline.data.dataset import Dataset, InputChangedError
 from pipeline.data.rows import Rows
-from pipeline.jobs.predict.journal import COMMIT_BYTES, Journal
-from pipeline.jobs.predict.matching import KeyFile, Pairs, match, sources, targets, with_sources
+from pipeline.jobs.predict.copier import Copier, by_window
+from pipeline.jobs.predict.journal import Journal
+from pipeline.jobs.predict.matching import KeyFile, Pairs, match, targets
 from pipeline.jobs.predict.result_file import KEY, as_saved, numbers_of
-from pipeline.predictor.batches import ERROR, ROW
 from pipeline.tasks.base import Task
 from pipeline.tasks.row_keys import equal_rows_agree, row_keys
-
-BUFFER_BYTES = COMMIT_BYTES // 2
-# Shuffled rows give every window a chunk at each flush, so a very large job gets a larger buffer.
-MOST_FLUSHES = 40
-
-#: Results, each with the sorted numbers of its rows.
-Numbered = Iterable[tuple[NDArray[np.int64], pa.Table]]
 
 
 class Origin(IntEnum):
     COMPUTED, RESUMED, REUSED, REPEATED = range(4)
+
+
+#: In place of an origin, for a row that repeats another and has not got that one's result yet.
+WAITING = len(Origin)
 
 
 class Source(Protocol):
@@ -61,14 +57,16 @@ class Reuse:
     def __init__(self, task: Task, data: Dataset, journal: Journal, keys: KeyFile) -> None:
         self._task, self._data, self._journal, self.keys = task, data, journal, keys
         self.origins = np.full(data.rows, Origin.COMPUTED, np.uint8)
-        self._repeats: Pairs = np.empty(0, np.uint64)
         starts, self._stamps = [], list[int]()
         for rows in data.windows():
             starts.append(rows.first)
             self._stamps.append(_stamp_of(self._named_files(rows)))
             keys.add(row_keys(task, data, rows), np.arange(rows.first, rows.first + len(rows)))
             self.origins[rows.first + journal.saved(rows.first)] = Origin.RESUMED
-        self._starts = np.array(starts, np.int64)
+        self._starts, self._spans = np.array(starts, np.int64), list(pairwise([*starts, data.rows]))
+        self._repeats = self._copier(np.empty(0, np.uint64), Origin.REPEATED)
+        #: How many windows, from the first, have handed their results to their repeats; and how many lack none.
+        self._shared = self._whole = 0
 
     def check_named_files(self) -> None:
         """A file that a table names is read once for its key, and again for the model. Both must have seen the same."""
@@ -90,15 +88,35 @@ class Reuse:
             self._take_from(each, Origin.RESUMED)
         repeats = self._take_from(earlier, Origin.REUSED)
         if equal_rows_agree(self._task):
-            self._repeats = repeats[self.origins[targets(repeats)] == Origin.COMPUTED]
-            self.origins[waiting := np.sort(targets(self._repeats))] = Origin.REPEATED
-            self._journal.put_off = {window: rows for window, _, rows in self._by_window(waiting)}
+            repeats = repeats[self.origins[targets(repeats)] == Origin.COMPUTED]
+            self._repeats = self._copier(repeats, Origin.REPEATED)
+            self.origins[waiting := np.sort(targets(repeats))] = WAITING
+            self._journal.put_off = {window: rows for window, _, rows in by_window(waiting, self._starts)}
+
+    def catch_up(self) -> int:
+        """Copy what the rows that are saved by now give their repeats. Return the first row that may lack a result."""
+        journal, spans = self._journal, self._spans
+        while self._shared < len(spans):
+            start, end = spans[self._shared]
+            if journal.count(start) + np.count_nonzero(self.origins[start:end] == WAITING) < end - start:
+                break
+            if self._repeats.wants_any_of(start, end):
+                self._repeats.add(journal.succeeded(start))
+            # A row repeats one before it, so nothing more can come for this window.
+            self._repeats.flush(start)
+            self._shared += 1
+        while self._whole < len(spans):
+            start, end = spans[self._whole]
+            if journal.count(start) < end - start:
+                return start
+            self._whole += 1
+        return self._data.rows
 
     def copy_repeats(self) -> None:
         """A row whose like has failed is left to be run, since the message may name that one's file."""
+        self.catch_up()
         self._journal.put_off = {}
-        self.origins[targets(self._repeats)] = Origin.COMPUTED
-        self._copy(self._journal.succeeded(), self._repeats, Origin.REPEATED)
+        self.origins[self.origins == WAITING] = Origin.COMPUTED
 
     def _take_from(self, source: Source | None, origin: Origin) -> Pairs:
         """Return the repeats among the rows that it lacks."""
@@ -111,42 +129,16 @@ class Reuse:
             is_saved = self.origins[targets(found)] == Origin.RESUMED
             self.origins[targets(found[is_saved])] = origin
             found = found[~is_saved] if is_saved.any() else found
-            self._copy(((numbers_of(table), as_saved(table)) for table in source.tables()), found, origin, source.files)
+            copier = self._copier(found, origin, source.files)
+            copier.add((numbers_of(table), as_saved(table)) for table in source.tables())
+            copier.flush()
         return repeats
 
-    def _copy(self, results: Numbered, pairs: Pairs, origin: Origin, files: str | None = None) -> None:
-        held, size = defaultdict[int, list[pa.Table]](list), 0
+    def _copier(self, pairs: Pairs, origin: Origin, files: str | None = None) -> Copier:
+        def save(window: int, copies: pa.Table) -> None:
+            self.origins[window + self._journal.adopt(window, copies, files)] = origin
 
-        def flush() -> None:
-            while held:
-                window, tables = held.popitem()
-                self.origins[window + self._journal.adopt(window, pa.concat_tables(tables), files)] = origin
-
-        for numbers, table in results if len(pairs) else ():
-            table = table.select([name for name in table.column_names if name != ERROR])
-            near = with_sources(pairs, int(numbers[0]), int(numbers[-1]))
-            row_bytes = max(1, table.nbytes // len(table))
-            for start in range(0, len(near), step := max(1, BUFFER_BYTES // row_bytes)):
-                some = near[start : start + step]
-                some = some[np.isin(sources(some), numbers)]
-                some = some[np.argsort(targets(some))]
-                copies = taken(table, numbers.searchsorted(sources(some)))
-                for window, at, rows in self._by_window(targets(some)):
-                    held[window].append(copies.slice(at, len(rows)).append_column(ROW, to_arrow(rows.astype(np.int64))))
-                # A slice keeps all of its table in memory.
-                if (size := size + copies.get_total_buffer_size()) >= max(
-                    BUFFER_BYTES, row_bytes * len(pairs) // MOST_FLUSHES
-                ):
-                    flush()
-                    size = 0
-        flush()
-
-    def _by_window(self, rows: NDArray[np.uint32]) -> Iterator[tuple[int, int, NDArray[np.uint32]]]:
-        """For each window that has some of these sorted rows: its start, where they are, and their positions in it."""
-        bounds = np.append(rows.searchsorted(self._starts), len(rows))
-        for number in np.flatnonzero(np.diff(bounds)):
-            window = int(self._starts[number])
-            yield window, int(bounds[number]), rows[bounds[number] : bounds[number + 1]] - np.uint32(window)
+        return Copier(pairs, self._starts, save)
 
 
 def _stamp_of(files: Sequence[Path]) -> int:

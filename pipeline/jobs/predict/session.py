@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from pipeline.build.graph import total_compile_s
 from pipeline.jobs.predict.attempt import attempting
-from pipeline.jobs.predict.journal import CheckpointWriter
+from pipeline.jobs.predict.checkpoints import CheckpointWriter
 from pipeline.jobs.predict.parts.attempt import FolderPlan, attempting_parts
 from pipeline.jobs.predict.parts.writer import PartWriter
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
@@ -48,7 +48,7 @@ def predict(plan: PredictPlan | FolderPlan) -> Predicted:
 
 def _write_one_file(plan: PredictPlan, predictor: Predictor, meter: DeviceMeter) -> Predicted:
     with attempting(plan, predictor.watch) as attempt, meter:
-        writer = CheckpointWriter(plan.journal, attempt.watch, attempt.on_results)
+        writer = CheckpointWriter(plan.journal, attempt.watch, attempt.on_results, attempt.on_saved)
         for _ in attempt.rounds():
             results = predictor.stream(plan.data.windows(), str(plan.data.path), plan.journal.done)
             try:

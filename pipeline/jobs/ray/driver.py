@@ -83,6 +83,7 @@ def save_results(plan: PredictPlan, attempt: Attempt, part: PartResult) -> None:
     if part.results:
         with attempt.watch("write"):
             plan.journal.commit(part.window, part.results)
+        attempt.on_saved()
 
 
 def _write_parts(plan: FolderPlan, packed: PackedModel, pool: Pool) -> tuple[Predicted, ResultCollector]:

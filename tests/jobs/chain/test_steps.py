@@ -99,7 +99,7 @@ def test_a_row_that_fails_later_keeps_its_earlier_results(steps):
 
 def test_a_step_that_dies_goes_on_where_it_was(steps, monkeypatch):
     monkeypatch.setattr("pipeline.data.rows.WINDOW_ROWS", 4)
-    monkeypatch.setattr("pipeline.jobs.predict.journal.COMMIT_EVERY_S", 0)
+    monkeypatch.setattr("pipeline.jobs.predict.checkpoints.COMMIT_EVERY_S", 0)
     table(range(20))
 
     def fill_up(self, window, results, commit=Journal.commit):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from pipeline import RequestError, RunError
-from pipeline.jobs.predict import journal
+from pipeline.jobs.predict import checkpoints, journal
 from pipeline.jobs.predict.journal import Journal
 from pipeline.predictor.batches import ROW
 from tests.makers import PLUGINS, WEIGHT, affine_onnx, predict, processes_in, records, wait_until, write
@@ -56,7 +56,7 @@ def interrupted(net, monkeypatch):
     """A job whose disk filled up after its first chunk."""
     np.save("in.npy", X)
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "COMMIT_EVERY_S", 0)
+        patch.setattr(checkpoints, "COMMIT_EVERY_S", 0)
         commit = Journal.commit
 
         def fill_up(self, window, results):

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from pipeline import RequestError, RunError
-from pipeline.jobs.predict import matching, output, reuse, row_index
+from pipeline.jobs.predict import copier, matching, output, reuse, row_index
 from tests.data.test_objects import s3  # noqa: F401 - a fixture
 from tests.jobs.ray.test_parts import in_parts
 from tests.makers import WEIGHT, affine_onnx, photo, predict, save_onnx, write
@@ -43,7 +43,7 @@ def edited(values, draw):
 def test_every_update_equals_a_fresh_run(monkeypatch, seed, suffix):
     monkeypatch.setattr("pipeline.data.rows.WINDOW_ROWS", 7 + seed)
     monkeypatch.setattr(matching, "KEYS_AT_ONCE", 16)
-    monkeypatch.setattr(reuse, "BUFFER_BYTES", 100)
+    monkeypatch.setattr(copier, "BUFFER_BYTES", 100)
     monkeypatch.setattr(row_index, "BLOCK_BYTES", 200)
     net, draw, values, known = affine_onnx(Path("net.onnx"), weight=EXACT), random.Random(seed), [*range(25)], set()
     for _ in range(4):

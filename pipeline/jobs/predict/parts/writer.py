@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,8 +17,10 @@ from pipeline.data.writers import Output, writer_for
 from pipeline.errors import RequestError
 from pipeline.jobs.predict.assembly import Assembly, sample_answers
 from pipeline.jobs.predict.attempt import explaining_no_room, rated_totals
+from pipeline.jobs.predict.checkpoints import CheckpointWriter
 from pipeline.jobs.predict.delivery import output_tables
-from pipeline.jobs.predict.journal import CheckpointWriter, Journal
+from pipeline.jobs.predict.follower import Follower
+from pipeline.jobs.predict.journal import Journal
 from pipeline.jobs.predict.parts.earlier import EarlierParts, StoredPart
 from pipeline.jobs.predict.parts.notes import JOB_NAME, PartNote
 from pipeline.jobs.predict.parts.place import Place
@@ -77,30 +80,36 @@ class PartWriter:
                 with watch("match"):
                     keys = reuse.keys.read(0, data.rows)["key"]
                     reuse.take_from(self._published.with_any_of(keys), [self._unfinished.with_any_of(keys)])
-                self._run(data, journal, on_results)
-                with watch("match"):
-                    reuse.copy_repeats()
-                self._run(data, journal, on_results)
-                with watch("write"):
-                    reuse.check_named_files()
-                    note = self._deliver(data, journal, reuse)
+                deliver = partial(self._deliver, data, home)
+                with Follower(task, data, journal, reuse, None, deliver, watch) as follower:
+                    writer = CheckpointWriter(journal, watch, on_results, follower.catch_up)
+                    self._run(data, journal, writer)
+                    with watch("match"):
+                        reuse.copy_repeats()
+                    self._run(data, journal, writer)
+                    with watch("write"):
+                        reuse.check_named_files()
+                        _, note = follower.finish(partial(self._assembly, data, journal, reuse))
                 return WrittenPart(note, Counter({origin: reuse.count(origin) for origin in Origin}), totals)
 
-    def _run(self, data: RowRange, journal: Journal, on_results: Callable[[pa.Table], None]) -> None:
-        writer = CheckpointWriter(journal, self._predictor.watch, on_results)
+    def _run(self, data: RowRange, journal: Journal, writer: CheckpointWriter) -> None:
         results = self._predictor.stream(data.in_place(), str(data.path), lambda at: journal.done(at - data.start))
         with closing(results):
             for window, table in results:
                 writer.keep(window - data.start, table)
         writer.commit()
 
-    def _deliver(self, data: RowRange, journal: Journal, reuse: Reuse) -> PartNote:
+    def _assembly(self, data: RowRange, journal: Journal, reuse: Reuse) -> Assembly:
+        predictor = self._predictor
+        if (assembly := Assembly(predictor.task, data, journal, reuse)).made:
+            return assembly
+        return Assembly(predictor.task, data, journal, reuse, blank=predictor.no_results().schema)
+
+    def _deliver(self, data: RowRange, home: Path, assembly: Assembly) -> PartNote:
         predictor, whole = self._predictor, self._orders.ranges.data
-        if not (assembly := Assembly(predictor.task, data, journal, reuse)).made:
-            assembly = Assembly(predictor.task, data, journal, reuse, blank=predictor.no_results().schema)
         names = output_names(data.schema.names, assembly.made, predictor.skip_errors)
         large = left_to_output(".parquet", assembly.schema, {name: names[name] for name in assembly.as_saved})
-        index, part = StoredResults(journal.home / "index.arrows", {}, large), journal.home / "part.parquet"
+        index, part = StoredResults(home / "index.arrows", {}, large), home / "part.parquet"
         answers: Answers = {name: [] for name in assembly.made}
         columns: list[str] = []
 
@@ -110,9 +119,8 @@ class PartWriter:
                 columns[:] = (f"{field.name}: {field.type}" for field in table.schema)
                 yield table
 
-        writer_for(part)(part, Output(tables, data.rows, [], escape_formulas=False))
-        digests = file_digest(part), file_digest(index.file)
-        file = PartFile(data.start, data.start + data.rows, part.stat().st_size, *digests, large)
+        digest = writer_for(part)(part, Output(tables, data.rows, [], escape_formulas=False, timed=assembly.timed))
+        file = PartFile(data.start, data.start + data.rows, part.stat().st_size, digest, file_digest(index.file), large)
         # The job may have ended meanwhile, on other workers.
         self._require_the_folder()
         with explaining_no_room(Path(str(self._orders.waiting))):
