@@ -2,9 +2,9 @@
 
     python benchmarks/host.py DATA [--rounds N] [--against CHECKOUT]
 
-DATA is as for gpu.py. One job has MiniLM's tokenizer and width, the other ResNet-50's processor and classes, and both
-write Parquet. Each round also times the tokenizer alone, or Pillow alone in a process on every core, and the same job
-from another checkout if one is given.
+DATA is as for gpu.py. Two jobs have MiniLM's tokenizer and width, and write Parquet and JSON Lines. The third has
+ResNet-50's processor and classes. Each round also times the tokenizer alone, or Pillow alone in a process on every
+core, and the same job from another checkout if one is given.
 """
 
 import argparse
@@ -88,10 +88,10 @@ def classifying(data, scratch):
     return rows, "Pillow", decode
 
 
-def job_seconds(checkout, rows):
+def job_seconds(checkout, rows, suffix):
     home = rows.parent
     job = ["model=files", f"model.path={home}/model", "job=predict", f"data.path={rows}", "device=cpu", "tracking=none"]
-    job += [f"output_dir={home}/runs", f"job.output={home}/out.parquet", "job.overwrite=true"]
+    job += [f"output_dir={home}/runs", f"job.output={home}/out{suffix}", "job.overwrite=true"]
     subprocess.run([sys.executable, "-m", "pipeline", *job], cwd=checkout, check=True, capture_output=True)
     record = json.loads(max(home.glob("runs/*/result.json"), key=lambda file: file.stat().st_mtime).read_text())
     assert record["metrics"]["rows_computed"] == record["metrics"]["rows"]
@@ -110,18 +110,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--against", type=Path)
     flags = parser.parse_args()
-    for work in (embedding, classifying):
+    for work, suffix in ((embedding, ".parquet"), (embedding, ".jsonl"), (classifying, ".parquet")):
         with tempfile.TemporaryDirectory() as folder:
             rows, peer, alone = work(flags.data, Path(folder))
-            ways = {peer: partial(seconds_of, alone), "ours": partial(job_seconds, Path(__file__).parents[1], rows)}
-            ways |= {str(flags.against): partial(job_seconds, flags.against, rows)} if flags.against else {}
+            job = partial(job_seconds, rows=rows, suffix=suffix)
+            ways = {peer: partial(seconds_of, alone), "ours": partial(job, Path(__file__).parents[1])}
+            ways |= {str(flags.against): partial(job, flags.against)} if flags.against else {}
             rounds = [{name: way() for name, way in ways.items()} for _ in range(flags.rounds)]
             count = len(distinct.column_of(rows))
         for name in ways:
             ratios = sorted(each[name] / each["ours"] for each in rounds)
             rate = count / statistics.median(each[name] for each in rounds)
             spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-            print(f"{work.__name__}, {name}: {rate:,.0f} rows/s; ours is {spread} times that", flush=True)
+            print(f"{work.__name__} to {suffix}, {name}: {rate:,.0f} rows/s; ours is {spread} times that", flush=True)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,15 @@ class Stopwatch:
         finally:
             self.add(work, start)
 
+    @contextmanager
+    def in_background(self, work: str) -> Iterator[None]:
+        """Count only this thread's time on a core, since its waiting holds nothing back."""
+        start = time.thread_time()
+        try:
+            yield
+        finally:
+            self.add(work, time.perf_counter() - (time.thread_time() - start))
+
     def add(self, work: str, start: float) -> None:
         with self._lock:
             self.seconds[work] += time.perf_counter() - start  # type: ignore[assignment]

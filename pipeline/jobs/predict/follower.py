@@ -106,7 +106,7 @@ class _Progress:
                 raise _AbandonedError
 
     def timed(self) -> AbstractContextManager[None]:
-        return self._watch("write") if self._is_well is None else nullcontext()
+        return self._watch.in_background("write") if self._is_well is None else nullcontext()
 
 
 class _FollowingAssembly(Assembly):
@@ -121,16 +121,20 @@ class _FollowingAssembly(Assembly):
     def timed(self) -> AbstractContextManager[None]:
         return self._progress.timed()
 
+    def slices(self) -> Iterator[tuple[Rows, pa.Table]]:
+        slices = super().slices()
+        while True:
+            with self.timed():
+                if (each := next(slices, None)) is None:
+                    return
+            yield each
+
     def _saved(self) -> Iterator[tuple[Rows, pa.Table]]:
         for window in self._data.windows():
             self._progress.wait_for(window.first + len(window))
-            slices = self._with_results(window)
-            while True:
-                with self.timed():
-                    if (each := next(slices, None)) is None:
-                        break
+            for rows, results in self._with_results(window):
                 # A later row has another column, or a wider type.
-                if each[1].schema != self.schema:
+                if results.schema != self.schema:
                     raise _AbandonedError
-                yield each
+                yield rows, results
         self._progress.wait_for(math.inf)
