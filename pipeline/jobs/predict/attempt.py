@@ -49,6 +49,9 @@ def attempting(plan: PredictPlan, watch: Stopwatch | None = None) -> Iterator["A
             watch.add("match", began)
             deliver = partial(plan.delivery.deliver, data=plan.data)
             with Follower(plan.task, plan.data, plan.journal, reuse, plan.scorer, deliver, watch) as follower:
+                # Updates are compared by compute_s, which must not hold the writing of the rows that they reuse.
+                if plan.delivery.output.job.update or reuse.count(Origin.REUSED):
+                    follower.stay_behind()
                 yield Attempt(plan, watch, reuse, follower, began)
 
 

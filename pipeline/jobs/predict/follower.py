@@ -54,6 +54,10 @@ class Follower(Generic[T]):
         self._progress.end(is_well=False)
         self._pool.shutdown()
 
+    def stay_behind(self) -> None:
+        """Deliver nothing before the last row."""
+        self._start_at = self._data.rows
+
     def catch_up(self) -> None:
         """Call it whenever results have been saved."""
         with self._watch("match"):

@@ -129,6 +129,12 @@ def test_a_draft_that_cannot_be_written_costs_no_row(net, monkeypatch):
     assert predict(net, "in.csv", COLUMNS)[1].metrics.rows_resumed == 3 * WINDOW
 
 
+def test_an_update_writes_nothing_in_the_time_that_it_is_compared_by(net, passes):
+    table(range(3 * WINDOW))
+    predict(net, "in.csv", COLUMNS, "job.update=true")
+    assert passes == [False]
+
+
 @pytest.mark.parametrize("order", "CF")
 def test_an_input_that_is_read_whole_is_not_held_twice(net, monkeypatch, passes, order):
     monkeypatch.setattr("pipeline.data.binary.WINDOW_ROWS", 10)
