@@ -9,6 +9,7 @@ from typing import cast
 from pipeline.build.build import Build
 from pipeline.build.builder import prove_it_opens
 from pipeline.build.inputs import InputHints
+from pipeline.bundled import is_bundled
 from pipeline.config.endpoint import is_endpoint
 from pipeline.config.targets import instantiate
 from pipeline.devices.cpu import usable_cores
@@ -49,7 +50,7 @@ def load(context: RunContext) -> None:
         # A model is refused for its adapter only if that file is fetched.
         source.task_files = (*task.files, ADAPTER_CONFIG)
         # Elsewhere the model's own config.json may not have the last word.
-        if type(source).__module__.startswith("pipeline.") and not waits and not context.config.model.get("assets"):
+        if is_bundled(type(source)) and not waits and not context.config.model.get("assets"):
             source.screen = partial(screen, task, run_facts(context))
     model = source.load()
     if model.format is Format.FROZEN:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from pipeline.analysis.figures import AUDIO_RATE, COST, DECODE_RATE, FIRST_TOKEN, LATENCY, MAX_LOAD, QUALITY, THROUGHPUT
+from pipeline.bundled import is_bundled
 from pipeline.config.schema import BenchmarkConfig, PredictConfig
 from pipeline.config.settings import leaves
 from pipeline.config.steps import steps_in, steps_of
@@ -53,7 +54,7 @@ def has_own_metrics(config: Mapping[str, Any]) -> bool:
     """Whether a job, a task or a stage is the user's own, and so may report any metric."""
     parts = {key: config.get(key) for key in ("job", "task", "stages", "steps")}
     return any(
-        isinstance(value, str) and not value.startswith("pipeline.")
+        isinstance(value, str) and not is_bundled(value)
         for key, value in leaves(parts)
         if key.endswith("._target_") or re.fullmatch(r"(steps\.[^.]+\.)?stages\.[^.]+", key)
     )

@@ -8,6 +8,7 @@ from typing import Any, Self
 from pipeline.build.graph import Graph
 from pipeline.build.parity import Parity, Quality
 from pipeline.build.processing.graph import ProcessedGraph
+from pipeline.bundled import is_bundled
 from pipeline.cache.store import key_of
 from pipeline.devices.device import Device, DeviceType
 from pipeline.engines.base import Engine, Session, Target
@@ -50,7 +51,7 @@ class Build:
     @property
     def can_process(self) -> bool:
         # A user's engine may have sessions of its own, or change what ours return.
-        return type(self.engine).__module__.startswith("pipeline.") and self.engine.runs_processing(self.target)
+        return is_bundled(type(self.engine)) and self.engine.runs_processing(self.target)
 
     def as_one_model(self) -> Self:
         """For an export or a worker, which then need only the files of the model that is opened."""

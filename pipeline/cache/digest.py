@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.cache.store import cached_fact, key_of
 
 # A file changed this recently could change again within the same timestamp.
@@ -37,7 +38,7 @@ def files_digest(files: Mapping[str, Path]) -> str:
 
 def as_values(part: Any) -> Any:
     """`part` as plain data, for a key that must outlive our code: it names no class of ours, and no file's place."""
-    if is_dataclass(part) and not isinstance(part, type) and type(part).__module__.startswith("pipeline."):
+    if is_dataclass(part) and not isinstance(part, type) and is_bundled(type(part)):
         part = {field.name: getattr(part, field.name) for field in fields(part) if field.repr}
     if isinstance(part, Mapping):
         return {key: as_values(value) for key, value in part.items()}

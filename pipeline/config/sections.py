@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
+from pipeline.bundled import is_bundled
 from pipeline.config.bundled import bundled_options, task_keys
 from pipeline.config.explain import unknown_key
 from pipeline.config.old_names import is_unset
@@ -34,7 +35,7 @@ def has_default_experiment(config: DictConfig) -> bool:
 def check_section(schema: type, values: Mapping[str, Any], section: str) -> None:
     known = [field.name for field in fields(schema)]
     # A plug-in may borrow a bundled schema and add keys for its own class.
-    if str(values.get("_target_", "pipeline.")).startswith("pipeline."):
+    if is_bundled(str(values.get("_target_", __name__))):
         for key in values:
             if key not in known:
                 raise unknown_key(f"{section}.{key}", [f"{section}.{name}" for name in known])

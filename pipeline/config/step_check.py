@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pipeline.bundled import is_bundled
 from pipeline.config.bundled import default_settings
 from pipeline.config.explain import unknown_key
 from pipeline.config.old_names import is_unset
@@ -110,7 +111,7 @@ def _checked_step(step: Mapping[str, Any], run: Mapping[str, Any], engines: Coll
     own = {"model": _model(step["model"]), "task": own_options(without_schema("task", step.get("task", {})))}
     for key, schema in (("engine", EngineConfig), ("device", DeviceConfig)):
         # A user's engine takes what its class takes.
-        is_ours = str(step.get(key, {}).get("_target_", "pipeline.")).startswith("pipeline.")
+        is_ours = is_bundled(str(step.get(key, {}).get("_target_", __name__)))
         if key in step:
             own[key] = _typed(schema, step[key], key) if is_ours else step[key]
     values = {key: step[key] for key in STEP_VALUES if step.get(key) is not None}

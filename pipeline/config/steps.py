@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.errors import PipelineError
 
 STEP_GROUPS = ("model", "task", "engine", "device")
@@ -80,6 +81,6 @@ def _step(name: str, own: Mapping[str, Any], shared: dict[str, Any]) -> Step:
 
 def _template_columns(task: Mapping[str, Any]) -> list[str]:
     # With labels, the template is a zero-shot hypothesis. A user's task may mean anything by it.
-    if task.get("labels") or not task["_target_"].startswith("pipeline."):
+    if task.get("labels") or not is_bundled(task["_target_"]):
         return []
     return [column for column in TEMPLATE_COLUMN.findall(str(task.get("template") or "")) if column]

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.errors import RequestError, brief, suggest
 
 HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_")
@@ -43,7 +44,7 @@ def stage_order(stages: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def import_object(path: str, key: str) -> Any:
     module, _, name = path.rpartition(".")
     try:
-        if module.startswith("pipeline."):
+        if is_bundled(module):
             return getattr(importlib.import_module(module), name)
         # Slower to import, but it follows nested names and tells a missing module from a broken one.
         from hydra.utils import get_object

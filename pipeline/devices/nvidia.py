@@ -47,16 +47,21 @@ def cards() -> list[Card]:
 
 def card_at(index: int) -> Card | None:
     """The card behind cuda:`index`. CUDA and NVML number cards differently, so it is found by its bus address."""
-    if not cards():
+    if not cards() or (found := cuda_device(index)) is None:
         return None
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
-    if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetPCIBusId(address, 32, device):
+    cuda, device = found
+    if cuda.cuDeviceGetPCIBusId(address := ctypes.create_string_buffer(32), 32, device):
         return None
     return _ask(lambda nvml: Card(nvml.nvmlDeviceGetHandleByPciBusId(address.value)))
+
+
+def cuda_device(index: int) -> tuple[ctypes.CDLL, ctypes.c_int] | None:
+    """The driver's library and its handle for cuda:`index`, if there are both."""
+    try:
+        cuda, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return None
+    return None if cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index) else (cuda, device)
 
 
 def driver_version() -> str | None:

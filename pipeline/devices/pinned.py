@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.devices.nvidia import cuda_device
+
 #: The driver sends anything smaller along with its command.
 FEWEST_BYTES = 1 << 16
 #: CU_MEMHOSTALLOC_PORTABLE: pinned for every context.
@@ -69,10 +71,8 @@ def _on_card(index: int) -> Iterator[Any]:
 @functools.cache
 def _driver_and_context(index: int) -> tuple[Any, ctypes.c_void_p]:
     """The primary context is the one that every runtime in the process uses."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    context = ctypes.c_void_p()
+    if (found := cuda_device(index)) is None:
         return None, context
-    failed = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), index)
-    return None if failed or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) else cuda, context
+    cuda, device = found
+    return None if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device) else cuda, context

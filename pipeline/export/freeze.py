@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.build.build import Build
+from pipeline.bundled import is_bundled
 from pipeline.config.bundled import task_keys
 from pipeline.config.schema import DataConfig, ParityConfig
 from pipeline.data.memory import TableDataset
@@ -114,7 +115,7 @@ def _refuse_users_code(context: RunContext) -> None:
     """An export runs no code but this package's, so that loading one needs no trust."""
     model, engine = context.build.model, context.build.engine
     for role, part in (("task", context.task), ("engine", engine)):
-        if not (kind := type(part)).__module__.startswith("pipeline."):
+        if not is_bundled(kind := type(part)):
             raise UnsupportedError(
                 f"The {role} {kind.__module__}.{kind.__name__} is your own code, which an export does not carry. "
                 f"Export a run with a bundled {role}, or wrap pipeline.Predictor in an MLflow model of your own."

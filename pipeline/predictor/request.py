@@ -4,6 +4,7 @@ from typing import Any
 
 from pipeline.build.builder import GraphBuilder
 from pipeline.build.inputs import InputHints
+from pipeline.bundled import is_bundled
 from pipeline.config.endpoint import NO_MODEL
 from pipeline.config.targets import instantiate
 from pipeline.engines.base import Engine
@@ -48,6 +49,6 @@ def _engines(context: RunContext) -> list[Engine]:
     engines, by_engine = engines_for(made), context.config.engine_options
     for engine in engines:
         engine.options = {**engine.options, **by_engine.get(engine.name, {})}
-        if "url" in engine.options and type(engine).__module__.startswith("pipeline.") and not engine.is_remote:
+        if "url" in engine.options and is_bundled(type(engine)) and not engine.is_remote:
             raise RequestError("engine.options.url names a server. Add engine=endpoint, or remove it.")
     return engines

@@ -16,6 +16,7 @@ from pipeline.build.inputs import InputHints, batch_size_of, fixed_batch_of, syn
 from pipeline.build.kinds import TENSORS, GraphKind
 from pipeline.build.parity import Parity, compare
 from pipeline.build.samples import FREE_SIZE
+from pipeline.bundled import is_bundled
 from pipeline.data.dataset import Dataset
 from pipeline.data.listing import Wants
 from pipeline.data.rows import Rows
@@ -100,7 +101,7 @@ class Task(ABC):
     def wants(cls) -> Wants:
         """Which files of a folder it reads: "tables", "images" or "audio". With None, any images first."""
         # A user's task that does not say may have been written for a folder of images.
-        return "tables" if cls.__module__.startswith("pipeline.") else None
+        return "tables" if is_bundled(cls) else None
 
     @classmethod
     def matches(cls, model: Model) -> bool:
@@ -150,7 +151,7 @@ class Task(ABC):
     @property
     def is_bundled(self) -> bool:
         """If not, it may read more of a call than its base class does, and so gets a graph's own inputs and outputs."""
-        return type(self).__module__.startswith("pipeline.")
+        return is_bundled(type(self))
 
     @property
     def has_processing(self) -> bool:

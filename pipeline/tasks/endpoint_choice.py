@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.data.listing import Wants
 from pipeline.engines.endpoint.options import Options, Protocol
 from pipeline.errors import RequestError, UnsupportedError
@@ -49,7 +50,7 @@ class EndpointChoice:
             local, model = self.asked.for_run(model, run)
         protocol = self._server.protocol or _protocol_for(local, model)
         wanted, kind = OPENAI.get(protocol, (None, EndpointRows))
-        if wanted and not (local and local.name == wanted.name and type(local).__module__.startswith("pipeline.")):
+        if wanted and not (local and local.name == wanted.name and is_bundled(type(local))):
             raise UnsupportedError(f"The server's {protocol} is for task={wanted.name}. Set that, or use another URL.")
         task = kind(local, protocol, model)
         task.files = local.files if local else ()  # type: ignore[misc]

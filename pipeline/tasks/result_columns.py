@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline.bundled import is_bundled
 from pipeline.data.rows import as_names
 from pipeline.models.model import Format, Model
 from pipeline.models.onnx_file import describe_onnx
@@ -46,7 +47,7 @@ def result_columns(
     task: Task, is_grouped: bool, config: Mapping[str, Any] | None = None, model: Model | None = None
 ) -> ResultColumns | None:
     """None if only running it would tell. With `config`, the task has seen that config.json in `check_data`."""
-    if not type(task).__module__.startswith("pipeline."):
+    if not is_bundled(type(task)):
         return None
     if task.name not in ALWAYS:
         outputs = as_names(getattr(task, "outputs", None))

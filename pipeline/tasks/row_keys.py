@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pipeline.bundled import is_bundled
 from pipeline.cache.digest import file_digest
 from pipeline.data.arrays import is_list, to_numpy
 from pipeline.data.dataset import Dataset
@@ -67,7 +68,7 @@ def cells_of(rows: Rows, name: str) -> list[Any]:
 def says_what_it_reads(task: Task) -> bool:
     """A user's subclass may read more than its base does, so it inherits no `row_content`."""
     kind = type(task)
-    is_own = kind.__module__.startswith("pipeline.") or "row_content" in vars(kind)
+    is_own = is_bundled(kind) or "row_content" in vars(kind)
     return is_own and kind.row_content is not Task.row_content
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.config.schema import PredictConfig
 from pipeline.data.arrays import is_list
 from pipeline.data.dataset import Dataset
@@ -64,7 +65,7 @@ def foreseen_task(task: Task | AutoTask, run: RunFacts, model: Preview) -> Task 
     config = model.config()
     request = _Request(config, _suited(model, config), run.data, needs_every_label=False)
     if isinstance(task, Task):
-        return task if _is_ours(type(task)) else None
+        return task if is_bundled(type(task)) else None
     if type(task) is not AutoTask or run.data is None or why_tensors(run, TENSOR_COLUMNS):
         return None
     if any(is_list(run.data.schema.field(name).type) for name in run.data.chosen_columns):
@@ -83,10 +84,10 @@ class _Request:
     needs_every_label: bool
 
     def check_named(self, task: Task) -> None:
-        if _is_ours(type(task)) and type(task) not in self.suited and self._needs_to_suit(task.name):
+        if is_bundled(type(task)) and type(task) not in self.suited and self._needs_to_suit(task.name):
             raise UnsupportedError(f"The task {task.name} cannot run this model. Remove task=, or name another model.")
         # A user's subclass may read other columns than the task whose check it inherits.
-        if _is_ours(type(task)) or not _is_ours(task.check_data):
+        if is_bundled(type(task)) or not is_bundled(task.check_data):
             self._check_data(task)
 
     def check_auto(self, auto: AutoTask) -> None:
@@ -128,13 +129,9 @@ class _Request:
         check_group(task, data.config.group)
         task.check_data(self.config, data)
         # timm keeps its classes' names elsewhere.
-        can_score = _is_ours(type(task)) and task.name in SCORED_UNPREPARED and not is_timm(self.config)
+        can_score = is_bundled(type(task)) and task.name in SCORED_UNPREPARED and not is_timm(self.config)
         if data.label_column and self.needs_every_label and can_score:
             task.scorer(data, skip_unknown=False)
-
-
-def _is_ours(code: Any) -> bool:
-    return str(code.__module__).startswith("pipeline.")
 
 
 def _suited(model: Preview, config: Mapping[str, Any]) -> list[type[Task]]:

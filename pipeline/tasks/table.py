@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
+from pipeline.bundled import is_bundled
 from pipeline.config.bundled import bundled_target, task_keys
 from pipeline.config.old_names import SHARED_OPTIONS, is_unset
 from pipeline.config.rules import typed_values
@@ -44,7 +45,7 @@ def make_task(settings: Mapping[str, Any]) -> Any:
         if key not in task_keys()["auto"] or not is_unset(key, value):
             given[key] = value
         elif key in accepted or (takes_any and key in SHARED_OPTIONS):
-            stays_none = accepted[key].default is None if key in accepted else kind.__module__.startswith("pipeline.")
+            stays_none = accepted[key].default is None if key in accepted else is_bundled(kind)
             given[key] = value if stays_none else SHARED_OPTIONS.get(key)
-    is_bundled = is_dataclass(kind) and kind.__module__.startswith("pipeline.")
-    return instantiate(typed_values(kind, given, "task.") if is_bundled else given, "task")
+    has_own_fields = is_dataclass(kind) and is_bundled(kind)
+    return instantiate(typed_values(kind, given, "task.") if has_own_fields else given, "task")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pipeline.build.inputs import InputHints
+from pipeline.bundled import is_bundled
 from pipeline.config.bundled import bundled_options
 from pipeline.config.endpoint import is_endpoint
 from pipeline.config.steps import Step, in_step
@@ -59,7 +60,7 @@ def _from_request(context: RunContext, data: ExpectedData) -> ResultColumns | No
 def _from_config_file(context: RunContext, data: ExpectedData) -> ResultColumns | None:
     """What the model's config.json shows. This also finds a wrong repository or path."""
     source, task = instantiate(context.config.model, "model"), task_for(context)
-    preview = source.preview() if type(source).__module__.startswith("pipeline.") else None
+    preview = source.preview() if is_bundled(type(source)) else None
     # With model.assets, the model's own config.json does not have the last word.
     if preview is None or context.config.model.get("assets") or not data.is_typed:
         return None
@@ -79,7 +80,7 @@ def _from_model(context: RunContext, data: ExpectedData) -> ResultColumns | None
     if assets := context.config.model.get("assets"):
         model = with_side_files(model, "assets", user_path(assets))
     # What a task makes of a column may depend on its type. A user's task may look at its values.
-    if not (data.is_typed and type(task).__module__.startswith("pipeline.")):
+    if not (data.is_typed and is_bundled(type(task))):
         return None
     model = with_optional_inputs(model, {*data.config.inputs, *data.config.shapes, *data.unnamed_choices})
     # The step gives the warnings when it runs.

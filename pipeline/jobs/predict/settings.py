@@ -16,6 +16,7 @@ from typing import Any
 import pipeline
 from pipeline.build.build import Build
 from pipeline.build.convert import FULL_PRECISIONS
+from pipeline.bundled import is_bundled
 from pipeline.cache.digest import as_values, file_digest, files_digest
 from pipeline.cache.store import key_of
 from pipeline.config.secrets import Secrets
@@ -79,7 +80,7 @@ def _was_loosened(name: str, was: str, is_now: str) -> bool:
 def _of_task(task: Task) -> Settings:
     if type(task).identity is not Task.identity:
         values = {"identity()": task.identity()}
-    elif _is_ours(task) and is_dataclass(task):
+    elif is_bundled(type(task)) and is_dataclass(task):
         values = {option.name: getattr(task, option.name) for option in fields(task)}
     else:
         inherited = OF_THE_INPUT if any(map(_is_bundled_task, type(task).__mro__)) else ()
@@ -105,7 +106,7 @@ def _of_build(build: Build) -> Settings:
     deciding = {name: value for name, value in engine.options.items() if name not in engine.incidental_options}
     yield from ((f"engine.options.{name}", value) for name, value in deciding.items())
     yield "engine.providers", list(engine.providers) or None
-    if not _is_ours(engine):
+    if not is_bundled(type(engine)):
         others = vars(engine).keys() - {"options", "providers", "strict"}
         yield from ((f"engine.{name}", getattr(engine, name)) for name in sorted(others))
     yield from ((f"the build's {name}", value) for name, value in build.limits().items())
@@ -118,9 +119,9 @@ def _of_data(context: RunContext, task: Task) -> Settings:
     yield "data.shapes", dict(context.hints.shapes) or None
     yield "data.dtypes", dict(data.dtypes) or None
     yield "data.gaps_as_nan", data.gaps_as_nan or None
-    if task.wants() == "images" or not _is_ours(task):
+    if task.wants() == "images" or not is_bundled(type(task)):
         yield "data.max_pixels", data.max_pixels
-    if not _is_ours(task):
+    if not is_bundled(type(task)):
         yield "data.max_cell_bytes", data.max_cell_bytes
         yield from ((f"data.{key}", data[key] or None) for key in ("column", "inputs", "group", "decimal"))
 
@@ -139,7 +140,7 @@ def _of_code(context: RunContext, task: Task) -> Settings:
             with suppress(TypeError, OSError):
                 yield f"the code in {kind.__module__}", file_digest(Path(inspect.getfile(kind)))[:DIGITS]
     # A user's stage may have replaced the build with any other.
-    if any(not stage["_target_"].startswith("pipeline.") for stage in stage_order(context.config.stages).values()):
+    if any(not is_bundled(stage["_target_"]) for stage in stage_order(context.config.stages).values()):
         yield "the build after your own stages", key_of(as_values(context.build.identity()))[:DIGITS]
 
 
@@ -184,12 +185,8 @@ def _unlisted(value: Any) -> Any:
     return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
 
 
-def _is_ours(instance: object) -> bool:
-    return type(instance).__module__.startswith("pipeline.")
-
-
 def _is_bundled_task(kind: type) -> bool:
-    return kind is not Task and kind.__module__.startswith("pipeline.")
+    return kind is not Task and is_bundled(kind)
 
 
 def _version(package: str) -> str | None:

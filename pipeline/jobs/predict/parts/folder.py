@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline.bundled import is_bundled
 from pipeline.config.schema import PredictConfig
 from pipeline.data.dataset import Dataset
 from pipeline.data.listing import some_of
@@ -65,7 +66,7 @@ class OutputFolder:
     def check_task(self, task: Task) -> None:
         if task.file_column:
             raise RequestError(f"The task {task.name} writes a file for each row, beside one table. {ONE_FILE}")
-        if not type(task).final_columns.__module__.startswith("pipeline."):
+        if not is_bundled(type(task).final_columns):
             raise RequestError(f"The final_columns of {task.name} need all rows, which parts would split. {ONE_FILE}")
 
     def refuse_to_replace(self, waiting: str | None = None) -> None:
