@@ -22,8 +22,8 @@ from pipeline.data.text_lines import csv_header, csv_lines, json_lines
 from pipeline.devices.cpu import usable_cores
 from pipeline.errors import RequestError
 
-#: How much of a table one thread turns into text at a time.
-PIECE_BYTES = 1 << 20
+#: How much of a table one thread turns into text at a time, and all together. That takes some 20 times the memory.
+PIECE_BYTES, PIECES_BYTES = 256 << 10, 8 << 20
 #: The disk is made to keep up, or it would do all its work after the last row.
 SYNC_EVERY_BYTES = 32 << 20
 
@@ -41,6 +41,8 @@ class Output:
     escape_formulas: bool
     #: Entered, on any thread, for each step of encoding or storing.
     timed: Callable[[], AbstractContextManager[object]] = nullcontext
+    #: The most that make text. None is one for each core.
+    threads: int | None = None
 
 
 def writer_for(path: Path) -> Callable[[Path, Output], str]:
@@ -105,26 +107,36 @@ def _parquet(output: Output) -> Encoded:
 
 
 def _json_lines(output: Output) -> Encoded:
-    return _as_text(json_lines, output.tables(), output)
+    yield from _as_text(json_lines, next(tables := output.tables()), tables, output)
 
 
 def _csv(output: Output) -> Encoded:
     first = next(tables := output.tables())
     yield [csv_header(first.column_names, output.escape_formulas)]
-    yield from _as_text(partial(csv_lines, escape_formulas=output.escape_formulas), chain([first], tables), output)
+    yield from _as_text(partial(csv_lines, escape_formulas=output.escape_formulas), first, tables, output)
 
 
-def _as_text(lines_of: Callable[[pa.Table], bytes], tables: Iterator[pa.Table], output: Output) -> Encoded:
+def _as_text(
+    lines_of: Callable[[pa.Table], bytes], first: pa.Table, rest: Iterator[pa.Table], output: Output
+) -> Encoded:
+    # Each column of a piece has a fixed cost.
+    piece_bytes = PIECE_BYTES * max(1, first.num_columns // 8)
+
     def pieces() -> Iterator[pa.Table]:
-        for table in filter(len, tables):
-            step = max(1, PIECE_BYTES * len(table) // max(1, table.get_total_buffer_size()))
+        for table in chain([first], rest):
+            step = max(1, piece_bytes // _row_bytes(table))
             yield from (table.slice(start, step) for start in range(0, len(table), step))
 
     def encode(piece: pa.Table) -> list[bytes]:
         with output.timed():
             return [lines_of(piece)]
 
-    return map_on_threads(encode, pieces(), cores := usable_cores(), 2 * cores)
+    threads = min(output.threads or usable_cores(), PIECES_BYTES // max(piece_bytes, _row_bytes(first))) or 1
+    return map_on_threads(encode, pieces(), threads, 2 * threads)
+
+
+def _row_bytes(table: pa.Table) -> int:
+    return int(table.get_total_buffer_size() // (len(table) or 1)) or 1
 
 
 def _subtitles(suffix: str, output: Output) -> Encoded:

@@ -2,12 +2,16 @@ import csv
 import io
 import json
 import math
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from pipeline.data import writers
 from pipeline.data.text_lines import csv_header, csv_lines, json_lines
 
 EDGES = [0.0, -0.0, 1.0, 1e-4, 1.0001e-4, 1e-5, 1e-7, 1e9, 1e10, 123456789.5, 1e15, 1e16, 1e22, math.inf, math.nan]
@@ -66,3 +70,19 @@ def test_lines_are_those_of_pythons_own_modules(data, names, rows):
     whole = pa.table({name: pa.array(cells[name], COLUMNS[name][0]) for name in names})
     for table in (whole, whole.slice(1), pa.concat_tables([whole.slice(1), whole.slice(0, 1)])):
         assert by_us(table) == by_python(table)
+
+
+@pytest.mark.parametrize(("row_values", "asked", "most"), [(1000, 1, 1), (1000, 6, 6), (700_000, 6, 2)])
+def test_text_takes_no_more_threads_than_are_allowed_or_fit_in_memory(monkeypatch, row_values, asked, most):
+    seen = set()
+
+    def slowly(piece):
+        seen.add(threading.get_ident())
+        time.sleep(0.01)
+        return b"." * len(piece)
+
+    monkeypatch.setattr(writers, "json_lines", slowly)
+    table = pa.table({"y": list(np.zeros((4_200_000 // row_values, row_values), np.float32))})
+    output = writers.Output(lambda: iter([table]), len(table), ["y"], escape_formulas=False, threads=asked)
+    writers.writer_for(file := Path("out.jsonl"))(file, output)
+    assert len(seen) <= most and file.stat().st_size == len(table)

@@ -71,7 +71,7 @@ class ToLaterSteps(Delivery):
     def deliver(self, assembly: Assembly, data: Dataset) -> str:
         self._refuse_clashes(assembly.made)
         (file := self.chain.folder.results(self.name)).parent.mkdir(exist_ok=True)
-        with replacing(file) as draft, writing(draft) as keep:
+        with replacing(file, drafts=self.journal.home) as draft, writing(draft) as keep:
             for _, stored in assembly.slices():
                 keep(stored)
         journal = self.journal if isinstance(self.journal, FileJournal) else None

@@ -70,8 +70,10 @@ class Follower(Generic[T]):
 
     def finish(self, assemble: Callable[[], Assembly]) -> tuple[Assembly, T]:
         """Let the draft end. If there is none to use, deliver the whole of what `assemble` gives."""
+        # One that has ended already has failed, perhaps on a disk that has room again. A lasting error will recur.
+        is_under_way = self._draft and not self._draft[1].done()
         self._progress.end(is_well=True)
-        if self._draft:
+        if self._draft and is_under_way:
             with suppress(_AbandonedError):
                 return self._draft[0], self._draft[1].result()
         return (assembly := assemble()), self._deliver(assembly)

@@ -135,7 +135,7 @@ class Predict(PredictConfig, Job):
         warn_of_totals(plan.task, predicted)
 
     def output_file(self, context: RunContext) -> OutputFile:
-        return OutputFile(self._settings, context.folder)
+        return OutputFile(self._settings, context.folder, context.number("threads"))
 
     def _output_folder(self, context: RunContext) -> OutputFolder | None:
         return OutputFolder(self._settings, context.folder) if names_a_folder(self.output) else None

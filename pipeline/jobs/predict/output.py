@@ -50,6 +50,7 @@ def already_exists(place: Path | str) -> RequestError:
 class OutputFile:
     job: PredictConfig
     run_folder: Path
+    threads: int | None = None
 
     @property
     def place(self) -> Path | str:
@@ -133,7 +134,8 @@ class OutputFile:
         local = place if isinstance(place, Path) else home / f"output{self.suffix}"
         with ExitStack() as when_written:
             with replacing(local, drafts=home) as draft:
-                digest = writer_for(local)(draft, Output(tables, data.rows, results, self.job.escape_formulas, timed))
+                output = Output(tables, data.rows, results, self.job.escape_formulas, timed, self.threads)
+                digest = writer_for(local)(draft, output)
                 data.check_unchanged()
                 self.refuse_to_replace()
                 for journal in journals:
