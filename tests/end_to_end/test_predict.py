@@ -76,10 +76,11 @@ def test_the_manuals_examples(example):
     shutil.copytree(DOCS / "examples", "docs/examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(example, shell=True, check=True, env={**os.environ, "PATH": path})
-    (record,) = records()
-    assert (record.metrics.rows, record.metrics.rows_failed) == (record.data.rows, 0)
-    assert record.metrics.get("accuracy", 1) == 1
-    assert Path(record.data.output).stat().st_size > 0
+    assert len(records()) == len(re.findall("^pipeline ", example, re.MULTILINE))
+    for record in records():
+        assert (record.metrics.rows, record.metrics.rows_failed) == (record.data.rows, 0)
+        assert record.metrics.get("accuracy", 1) == 1
+        assert Path(record.data.output).stat().st_size > 0
 
 
 @pytest.mark.slow
