@@ -28,7 +28,7 @@ PIECE_BYTES, PIECES_BYTES = 256 << 10, 8 << 20
 SYNC_EVERY_BYTES = 32 << 20
 
 #: A file's content, a few buffers at a time.
-Encoded = Iterator[list[bytes]]
+Content = Iterator[list[bytes]]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Output:
 
 def writer_for(path: Path) -> Callable[[Path, Output], str]:
     """The writer returns the file's sha256."""
-    encoders: dict[str, Callable[[Output], Encoded]]
+    encoders: dict[str, Callable[[Output], Content]]
     encoders = {".parquet": _parquet, ".jsonl": _json_lines, ".csv": _csv, ".npy": _npy}
     encoders |= {suffix: partial(_subtitles, suffix) for suffix in SUBTITLE_SUFFIXES}
     if path.suffix.lower() not in encoders:
@@ -57,7 +57,7 @@ def writer_for(path: Path) -> Callable[[Path, Output], str]:
     return partial(_store, encoders[path.suffix.lower()])
 
 
-def _store(encode: Callable[[Output], Encoded], path: Path, output: Output) -> str:
+def _store(encode: Callable[[Output], Content], path: Path, output: Output) -> str:
     digest, synced = hashlib.sha256(), 0
     with path.open("wb") as file, closing(one_ahead(encode(output))) as encoded:
         for buffers in encoded:
@@ -89,7 +89,7 @@ class _Buffers(io.RawIOBase):
         return held
 
 
-def _parquet(output: Output) -> Encoded:
+def _parquet(output: Output) -> Content:
     """Arrow can encode a file on only one thread."""
     from pyarrow.parquet import ParquetWriter
 
@@ -106,11 +106,11 @@ def _parquet(output: Output) -> Encoded:
         yield sink.take()
 
 
-def _json_lines(output: Output) -> Encoded:
+def _json_lines(output: Output) -> Content:
     yield from _as_text(json_lines, next(tables := output.tables()), tables, output)
 
 
-def _csv(output: Output) -> Encoded:
+def _csv(output: Output) -> Content:
     first = next(tables := output.tables())
     yield [csv_header(first.column_names, output.escape_formulas)]
     yield from _as_text(partial(csv_lines, escape_formulas=output.escape_formulas), first, tables, output)
@@ -118,7 +118,7 @@ def _csv(output: Output) -> Encoded:
 
 def _as_text(
     lines_of: Callable[[pa.Table], bytes], first: pa.Table, rest: Iterator[pa.Table], output: Output
-) -> Encoded:
+) -> Content:
     # Each column of a piece has a fixed cost.
     piece_bytes = PIECE_BYTES * max(1, first.num_columns // 8)
 
@@ -139,14 +139,14 @@ def _row_bytes(table: pa.Table) -> int:
     return int(table.get_total_buffer_size() // (len(table) or 1)) or 1
 
 
-def _subtitles(suffix: str, output: Output) -> Encoded:
+def _subtitles(suffix: str, output: Output) -> Content:
     # It is segments_output if the input has such a column.
     (column,) = (name for name in output.results if name.startswith("segments"))
     (segments,) = (cell for table in output.tables() for cell in table[column].to_pylist())
     yield [subtitles(segments, suffix).encode()]
 
 
-def _npy(output: Output) -> Encoded:
+def _npy(output: Output) -> Content:
     """One result is a plain array; several are the fields of a structured one."""
 
     def results() -> Iterator[pa.Table]:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -45,25 +45,16 @@ class Stopwatch:
         self._lock = threading.Lock()
 
     @contextmanager
-    def __call__(self, work: str) -> Iterator[None]:
-        start = time.perf_counter()
+    def __call__(self, work: str, clock: Callable[[], float] = time.perf_counter) -> Iterator[None]:
+        start = clock()
         try:
             yield
         finally:
-            self.add(work, start)
+            self.add(work, start, clock)
 
-    @contextmanager
-    def in_background(self, work: str) -> Iterator[None]:
-        """Count only this thread's time on a core, since its waiting holds nothing back."""
-        start = time.thread_time()
-        try:
-            yield
-        finally:
-            self.add(work, time.perf_counter() - (time.thread_time() - start))
-
-    def add(self, work: str, start: float) -> None:
+    def add(self, work: str, start: float, clock: Callable[[], float] = time.perf_counter) -> None:
         with self._lock:
-            self.seconds[work] += time.perf_counter() - start  # type: ignore[assignment]
+            self.seconds[work] += clock() - start  # type: ignore[assignment]
 
 
 def as_arrow(column: Any) -> pa.Array:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -48,23 +48,25 @@ def sample_answers(answers: Answers, results: pa.Table, first: int, total: int) 
             rows.append(list(islice(_values(results[name][position]), SAMPLED_VALUES)))
 
 
+class SavedJob(NamedTuple):
+    """A job's input, and the results that it has saved so far."""
+
+    task: Task
+    data: Dataset
+    journal: Journal
+    reuse: Reuse
+    scorer: Scorer | None = None
+
+
 class Assembly:
-    def __init__(
-        self,
-        task: Task,
-        data: Dataset,
-        journal: Journal,
-        reuse: Reuse,
-        scorer: Scorer | None = None,
-        blank: pa.Schema | None = None,
-    ) -> None:
+    def __init__(self, job: SavedJob, blank: pa.Schema | None = None) -> None:
         """`blank` gives the columns where no row has a result to show them."""
-        self._task, self._data, self._journal, self._reuse = task, data, journal, reuse
-        self._totals, self._unused_scorer = task.totals, scorer
-        own = [journal.schema(), pa.schema([(ROW, pa.int64()), (ERROR, pa.string())])]
+        self._task, self._data, self._journal, self._reuse, self._unused_scorer = job
+        self._totals = job.task.totals
+        own = [job.journal.schema(), pa.schema([(ROW, pa.int64()), (ERROR, pa.string())])]
         self.schema = pa.unify_schemas([blank, *own] if blank else own)
         # If every row failed there is nothing to make them from.
-        self._final = task.final_columns(self._saved()) if shown(self.schema.names) else {}
+        self._final = job.task.final_columns(self._saved()) if shown(self.schema.names) else {}
         #: The columns of the output, and those of them that are just as they were saved.
         self.made = shown(list(dict.fromkeys([*self.schema.names, *self._final])))
         self.as_saved = [name for name in self.made if name not in self._final]

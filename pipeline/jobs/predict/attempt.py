@@ -15,7 +15,7 @@ import pyarrow as pa
 from pipeline.data.dataset import InputChangedError
 from pipeline.data.writers import npy_dtype
 from pipeline.errors import RequestError, RunError
-from pipeline.jobs.predict.assembly import Assembly
+from pipeline.jobs.predict.assembly import Assembly, SavedJob
 from pipeline.jobs.predict.follower import Follower
 from pipeline.jobs.predict.interrupted import interrupted_beside, save_keys
 from pipeline.jobs.predict.plan import Predicted, PredictPlan
@@ -48,7 +48,8 @@ def attempting(plan: PredictPlan, watch: Stopwatch | None = None) -> Iterator["A
                 each.delete()
             watch.add("match", began)
             deliver = partial(plan.delivery.deliver, data=plan.data)
-            with Follower(plan.task, plan.data, plan.journal, reuse, plan.scorer, deliver, watch) as follower:
+            job = SavedJob(plan.task, plan.data, plan.journal, reuse, plan.scorer)
+            with Follower(job, deliver, watch) as follower:
                 # Updates are compared by compute_s, which must not hold the writing of the rows that they reuse.
                 if plan.delivery.output.job.update or reuse.count(Origin.REUSED):
                     follower.stay_behind()
@@ -168,13 +169,12 @@ class Attempt:
         tell_parent(Progress(total - self._to_compute + self._computed, total, rate))
 
     def _assembly(self) -> Assembly:
-        plan = self._plan
-        of_the_job = plan.task, plan.data, plan.journal, self._reuse, plan.scorer
-        if (assembly := Assembly(*of_the_job)).made:
+        plan, job = self._plan, self._follower.job
+        if (assembly := Assembly(job)).made:
             return assembly
         if not plan.delivery.needs_a_result(plan.data):
             with plan.build.open() as graph:
-                return Assembly(*of_the_job, plan.warm_predictor([graph]).no_results().schema)
+                return Assembly(job, plan.warm_predictor([graph]).no_results().schema)
         next(assembly.slices())
         plan.journal.recover(keep_failures=False)
         raise RequestError(f"Every row of {plan.data.path} failed. Row 1: {assembly.failures.listed[0]['error']}.")

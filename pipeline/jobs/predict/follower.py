@@ -5,6 +5,7 @@ It only reads the journal, and makes a draft: its rows do not end until the job 
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,12 +15,9 @@ import pyarrow as pa
 
 from pipeline.data.dataset import Dataset
 from pipeline.data.rows import Rows
-from pipeline.jobs.predict.assembly import Assembly
-from pipeline.jobs.predict.journal import Journal
-from pipeline.jobs.predict.reuse import Reuse
+from pipeline.jobs.predict.assembly import Assembly, SavedJob
 from pipeline.predictor.batches import Stopwatch
 from pipeline.tasks.base import Task
-from pipeline.tasks.scoring import Scorer
 
 T = TypeVar("T")
 
@@ -31,19 +29,9 @@ class _AbandonedError(Exception):
 class Follower(Generic[T]):
     """`deliver` must change nothing for good until it has read an assembly's last slice."""
 
-    def __init__(
-        self,
-        task: Task,
-        data: Dataset,
-        journal: Journal,
-        reuse: Reuse,
-        scorer: Scorer | None,
-        deliver: Callable[[Assembly], T],
-        watch: Stopwatch,
-    ) -> None:
-        self._job, self._data, self._reuse = (task, data, journal, reuse, scorer), data, reuse
-        self._deliver, self._watch = deliver, watch
-        self._start_at = 1 if _may_follow(task, data) else data.rows
+    def __init__(self, job: SavedJob, deliver: Callable[[Assembly], T], watch: Stopwatch) -> None:
+        self.job, self._deliver, self._watch = job, deliver, watch
+        self._start_at = 1 if _may_follow(job.task, job.data) else job.data.rows
         self._pool, self._progress = ThreadPoolExecutor(1, "follower"), _Progress(watch)
         self._draft: tuple[Assembly, Future[T]] | None = None
 
@@ -56,14 +44,14 @@ class Follower(Generic[T]):
 
     def stay_behind(self) -> None:
         """Deliver nothing before the last row."""
-        self._start_at = self._data.rows
+        self._start_at = self.job.data.rows
 
     def catch_up(self) -> None:
         """Call it whenever results have been saved."""
         with self._watch("match"):
-            self._progress.reach(saved := self._reuse.catch_up())
-        if self._draft is None and self._start_at <= saved < self._data.rows:
-            if (assembly := _FollowingAssembly(self._progress, *self._job)).made:
+            self._progress.reach(saved := self.job.reuse.catch_up())
+        if self._draft is None and self._start_at <= saved < self.job.data.rows:
+            if (assembly := _FollowingAssembly(self.job, self._progress)).made:
                 self._draft = assembly, self._pool.submit(self._deliver, assembly)
             # Only a row that succeeds shows the columns, and each look reads all that is saved.
             self._start_at = 2 * saved
@@ -112,17 +100,16 @@ class _Progress:
                 raise _AbandonedError
 
     def timed(self) -> AbstractContextManager[None]:
-        return self._watch.in_background("write") if self._is_well is None else nullcontext()
+        # Only the time on a core counts, since this thread's waiting holds nothing back.
+        return self._watch("write", time.thread_time) if self._is_well is None else nullcontext()
 
 
 class _FollowingAssembly(Assembly):
     """Its columns are those of the first results, and each window waits for its own."""
 
-    def __init__(
-        self, progress: _Progress, task: Task, data: Dataset, journal: Journal, reuse: Reuse, scorer: Scorer | None
-    ) -> None:
+    def __init__(self, job: SavedJob, progress: _Progress) -> None:
         self._progress = progress
-        super().__init__(task, data, journal, reuse, scorer)
+        super().__init__(job)
 
     def timed(self) -> AbstractContextManager[None]:
         return self._progress.timed()

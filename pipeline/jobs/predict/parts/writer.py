@@ -15,7 +15,7 @@ from pipeline.cache.digest import file_digest
 from pipeline.data.ranges import RangeReader, Ranges, RowRange, out_of_sight
 from pipeline.data.writers import Output, writer_for
 from pipeline.errors import RequestError
-from pipeline.jobs.predict.assembly import Assembly, sample_answers
+from pipeline.jobs.predict.assembly import Assembly, SavedJob, sample_answers
 from pipeline.jobs.predict.attempt import explaining_no_room, rated_totals
 from pipeline.jobs.predict.checkpoints import CheckpointWriter
 from pipeline.jobs.predict.delivery import output_tables
@@ -25,7 +25,7 @@ from pipeline.jobs.predict.parts.earlier import EarlierParts, StoredPart
 from pipeline.jobs.predict.parts.notes import JOB_NAME, PartNote
 from pipeline.jobs.predict.parts.place import Place
 from pipeline.jobs.predict.result_file import as_final, numbers_of
-from pipeline.jobs.predict.reuse import Origin, Reuse, keyed
+from pipeline.jobs.predict.reuse import Origin, keyed
 from pipeline.jobs.predict.row_index import StoredResults, left_to_output
 from pipeline.predictor.batches import output_names
 from pipeline.predictor.predictor import Predictor
@@ -80,8 +80,8 @@ class PartWriter:
                 with watch("match"):
                     keys = reuse.keys.read(0, data.rows)["key"]
                     reuse.take_from(self._published.with_any_of(keys), [self._unfinished.with_any_of(keys)])
-                deliver = partial(self._deliver, data, home)
-                with Follower(task, data, journal, reuse, None, deliver, watch) as follower:
+                job = SavedJob(task, data, journal, reuse)
+                with Follower(job, partial(self._deliver, data, home), watch) as follower:
                     writer = CheckpointWriter(journal, watch, on_results, follower.catch_up)
                     self._run(data, journal, writer)
                     with watch("match"):
@@ -89,7 +89,7 @@ class PartWriter:
                     self._run(data, journal, writer)
                     with watch("write"):
                         reuse.check_named_files()
-                        _, note = follower.finish(partial(self._assembly, data, journal, reuse))
+                        _, note = follower.finish(partial(self._assembly, job))
                 return WrittenPart(note, Counter({origin: reuse.count(origin) for origin in Origin}), totals)
 
     def _run(self, data: RowRange, journal: Journal, writer: CheckpointWriter) -> None:
@@ -99,11 +99,10 @@ class PartWriter:
                 writer.keep(window - data.start, table)
         writer.commit()
 
-    def _assembly(self, data: RowRange, journal: Journal, reuse: Reuse) -> Assembly:
-        predictor = self._predictor
-        if (assembly := Assembly(predictor.task, data, journal, reuse)).made:
+    def _assembly(self, job: SavedJob) -> Assembly:
+        if (assembly := Assembly(job)).made:
             return assembly
-        return Assembly(predictor.task, data, journal, reuse, blank=predictor.no_results().schema)
+        return Assembly(job, blank=self._predictor.no_results().schema)
 
     def _deliver(self, data: RowRange, home: Path, assembly: Assembly) -> PartNote:
         predictor, whole = self._predictor, self._orders.ranges.data
